@@ -1,7 +1,7 @@
 // The dashboard and the CLI on who is counted: a promote's reach, sleepers, and edges that have left.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { button, card, figure, link, openDashboard, shows } from "./dashboard.js";
+import { button, card, dialog, figure, link, openDashboard, shows } from "./dashboard.js";
 import { defer, Fleet } from "./fleet.js";
 
 /** A canary and nine other edges, with version 2 baking on the canary. */
@@ -33,7 +33,7 @@ for (const { name, waves, promise } of [
     const fleet = await tenEdgesRollingOut(t, waves);
     const page = await openDashboard(t, fleet, { at: "channels/waf" });
     await button(page, "Promote").click();
-    await shows(page.getByRole("dialog"), promise);
+    await shows(dialog(page), promise);
     assert.match(await fleet.cli("rollout", "status", "waf"), promise);
     assert.match((await fleet.run("rollout", "promote", "waf")).stderr, promise);
     await fleet.statusBecomes("waf", { acked: 10 });
@@ -44,8 +44,8 @@ test("a promote to a middle wave names just that wave's edges", async (t) => {
   const fleet = await tenEdgesRollingOut(t, ["env=canary", "50%", "100%"]);
   const page = await openDashboard(t, fleet, { at: "channels/waf" });
   await button(page, "Promote").click();
-  await shows(page.getByRole("dialog"), /The wave 50% opens: the version goes to 4 more edges\./);
-  await button(page.getByRole("dialog"), "Promote").click();
+  await shows(dialog(page), /The wave 50% opens: the version goes to 4 more edges\./);
+  await button(dialog(page), "Promote").click();
   await fleet.statusBecomes("waf", { acked: 5, held: 5 });
 });
 
@@ -95,7 +95,7 @@ test("a wave that lacks only sleeping devices says for whom it waits", async (t)
 
   const ungated = /3 sleeping edges of this wave will have it on waking, with no gate/;
   await button(page, "Promote").click();
-  await shows(page.getByRole("dialog"), ungated);
+  await shows(dialog(page), ungated);
   assert.match((await fleet.run("rollout", "promote", "waf")).stderr, ungated);
 });
 

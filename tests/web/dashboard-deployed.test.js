@@ -14,6 +14,7 @@ import {
   lists,
   openDashboard,
   publishDraft,
+  review,
   shows,
 } from "./dashboard.js";
 import { BIN_DIR, eventually, Fleet, Server, temporaryDirectory } from "./fleet.js";
@@ -32,7 +33,7 @@ test("over the center's own TLS, a value is edited, and a reload outlasts the ce
 
   const page = await openDashboard(t, fleet, { url, trusts: fingerprint });
   await (await edit(page, "c", "a")).fill("2");
-  await link(page, "Review and publish").click();
+  await review(page);
   await publishDraft(page);
   await filesAreKept(page);
   await fleet.center.stop();
@@ -58,7 +59,7 @@ test("below a prefix of nginx, everything stays below it, and no key is taken fo
   const box = await edit(page, "ops:waf", "rules/50% ü?.conf");
   assert.equal(await box.inputValue(), "1");
   await box.fill("2");
-  await link(page, "Review and publish").click();
+  await review(page);
   await publishDraft(page);
   await shows(figure(page, "Ack rate"), /^100%$/);
   assert.equal(String(await fleet.value("ops:waf", "rules/50% ü?.conf")), "2");
@@ -72,7 +73,8 @@ test("below a prefix of nginx, everything stays below it, and no key is taken fo
 });
 
 test("a standby's takeover costs neither the session nor the draft", async (t) => {
-  const [store, directory] = [await startPostgres(t), await temporaryDirectory(t)];
+  const store = await startPostgres(t);
+  const directory = await temporaryDirectory(t);
   const fleet = new Fleet();
   const keys = join(directory, "keys");
   const made = JSON.parse(
@@ -83,11 +85,13 @@ test("a standby's takeover costs neither the session nor the draft", async (t) =
       ...["--data", join(directory, name), "--keys", keys, "--store", store],
       ...["--http", http, "--quic", quic, "--lease", lease],
     ]).start();
-  const active = (fleet.center = await center("first", "3s"));
+  const active = await center("first", "3s");
+  fleet.center = active;
   await active.ready();
   fleet.adminToken = (await readFile(made.admin_token_file, "utf8")).trim();
   await fleet.publish("c", { a: "1" });
-  const standby = (fleet.center = await center("second", "30s"));
+  const standby = await center("second", "30s");
+  fleet.center = standby;
   await standby.ready();
 
   const page = await openDashboard(t, fleet);

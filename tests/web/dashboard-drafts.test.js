@@ -4,16 +4,19 @@ import { test } from "node:test";
 import {
   button,
   card,
+  dashboardWithChannel,
+  dashboardWithDraft,
+  dialog,
   edit,
   link,
   lists,
   openDashboard,
   publishDraft,
+  review,
   shows,
 } from "./dashboard.js";
 import { eventually, Fleet } from "./fleet.js";
 
-const review = (page) => link(page, "Review and publish").click();
 const holds = (box, text) => eventually(async () => assert.equal(await box.inputValue(), text));
 
 /** Ends `token` while the page uses it, and waits for the form. */
@@ -31,9 +34,7 @@ async function signIn(page, token) {
 }
 
 test("undoing a change shows what someone else has published since", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { a: "old" });
-  const page = await openDashboard(t, fleet);
+  const { fleet, page } = await dashboardWithChannel(t, { a: "old" });
   const box = await edit(page, "c", "a");
   await box.fill("mine");
   await fleet.publish("c", { a: "theirs" });
@@ -59,7 +60,7 @@ test("a draft's note and its skip of the policy are confirmed, and end with it",
   await page.getByLabel("skipping the policy").check();
   await page.getByLabel("Note for the history").fill("Emergency");
   await button(page, "Publish…").click();
-  await shows(page.getByRole("dialog"), /This skips the channel's policy: 50% → 100%[^]*Emergency/);
+  await shows(dialog(page), /This skips the channel's policy: 50% → 100%[^]*Emergency/);
   await button(page, "Cancel").click();
   await button(page, "Undo").click();
   await shows(card(page, "Changes"), /None yet/);
@@ -110,9 +111,7 @@ test("a link with another person's token takes no draft along", async (t) => {
 });
 
 test("the draft of a deleted channel can be read, edited and published", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { a: "1", b: "1" });
-  const page = await openDashboard(t, fleet);
+  const { fleet, page } = await dashboardWithChannel(t, { a: "1", b: "1" });
   await (await edit(page, "c", "a")).fill("2");
   await fleet.call("DELETE", "channels/c");
   await page.visit("channels/c");
@@ -125,17 +124,14 @@ test("the draft of a deleted channel can be read, edited and published", async (
   await page.getByLabel("Value", { exact: true }).fill("3");
   await review(page);
   await button(page, "Publish…").click();
-  await shows(page.getByRole("dialog"), /creates the channel again, with only these keys/);
+  await shows(dialog(page), /creates the channel again, with only these keys/);
   await button(page, "Cancel").click();
   await publishDraft(page);
   assert.equal(String(await fleet.value("c", "a")), "3");
 });
 
 test("the draft of a channel that now carries messages can be read and discarded", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { a: "1" });
-  const page = await openDashboard(t, fleet);
-  await (await edit(page, "c", "a")).fill("2");
+  const { fleet, page } = await dashboardWithDraft(t);
   await fleet.call("DELETE", "channels/c");
   await fleet.send("c", "hello");
   await review(page);

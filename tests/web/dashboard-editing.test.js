@@ -1,20 +1,25 @@
+// Editing keys in the dashboard, publishing the draft, and comparing versions.
 import assert from "node:assert/strict";
 import { readFile } from "node:fs/promises";
 import { test } from "node:test";
 import {
   button,
   card,
+  dashboardWithChannel,
+  dashboardWithDraft,
+  dialog,
   edit,
   link,
   lists,
+  loseResponse,
   openDashboard,
   publishDraft,
+  review,
   shows,
 } from "./dashboard.js";
 import { Fleet } from "./fleet.js";
 
 const latin1 = (text) => Buffer.from(text, "latin1");
-const review = (page) => link(page, "Review and publish").click();
 
 /** Types `text` over the first `old` in the box. */
 async function retype(box, old, text) {
@@ -60,7 +65,7 @@ test("keys are added, edited and deleted in a draft, which goes out with a note 
   await shows(page.getByRole("alert"), /"canaries" is not a wave/);
   await page.getByLabel("Waves", { exact: true }).fill("env=canary, 100%");
   await button(page, "Publish…").click();
-  await shows(page.getByRole("dialog"), /env=canary adds 1 edge\s+100% adds 1 edge/);
+  await shows(dialog(page), /env=canary adds 1 edge\s+100% adds 1 edge/);
   await button(page, "Publish").click();
   await shows(card(page, "Rollout of version 2"), /env=canary\s+baking/);
   await shows(card(page, "Recent versions"), /v2[^]*Raise the limit/);
@@ -126,10 +131,10 @@ test("a draft is refused if someone has published meanwhile, and is kept", async
   await review(page);
   await page.getByLabel("Note for the history").fill("My note");
   await button(page, "Publish…").click();
-  await page.getByRole("dialog").waitFor();
+  await dialog(page).waitFor();
   await fleet.publish("c", { shared: "hers", theirs: "2" }, { token });
   await button(page, "Publish").click();
-  await shows(page.getByRole("dialog"), /Someone has published meanwhile.*draft is kept/);
+  await shows(dialog(page), /Someone has published meanwhile.*draft is kept/);
   await button(page, "Cancel").click();
   await shows(
     card(page, "Someone has published meanwhile"),
@@ -149,17 +154,12 @@ test("a draft is refused if someone has published meanwhile, and is kept", async
 });
 
 test("a publish whose response is lost says so, and trying again makes no second version", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { a: "1" });
-  const page = await openDashboard(t, fleet, { serviceWorkers: "block" });
-  await (await edit(page, "c", "a")).fill("2");
+  const { page } = await dashboardWithDraft(t, { serviceWorkers: "block" });
   await review(page);
   await button(page, "Publish…").click();
-  await page.route("**/c/versions", (route) => route.fetch().then(() => route.abort()), {
-    times: 1,
-  });
+  await loseResponse(page, "c/versions");
   await button(page, "Publish").click();
-  await shows(page.getByRole("dialog"), /did not say whether this happened/);
+  await shows(dialog(page), /did not say whether this happened/);
   await button(page, "Publish").click();
   await lists(card(page, "Recent versions").locator(".name"), ["v2", "v1"]);
 });
@@ -183,19 +183,13 @@ test("the policy is the default, and guards are named before they are overruled"
   assert.ok(await page.getByLabel("By the channel's policy: 50% → 100%, bake 1h").isChecked());
   await page.getByLabel("skipping the policy").check();
   await button(page, "Publish…").click();
-  await shows(
-    page.getByRole("dialog"),
-    /1 edge at once[^]*remove 2 of the channel's 3 keys\.[^]*size guard/,
-  );
+  await shows(dialog(page), /1 edge at once[^]*remove 2 of the channel's 3 keys\.[^]*size guard/);
   await button(page, "Publish anyway").click();
   await fleet.becomes("channels/c", { version: 2, keys: 1, rollout: null });
 });
 
 test("signing out takes the draft away", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { a: "1" });
-  const page = await openDashboard(t, fleet);
-  await (await edit(page, "c", "a")).fill("2");
+  const { page } = await dashboardWithDraft(t);
   await button(page, "Sign out").click();
   assert.equal(await page.evaluate(() => sessionStorage.length), 0);
 });
@@ -236,9 +230,7 @@ test("a small file after many large ones has its text, in the dashboard and the 
 });
 
 test("a draft hides a private key until asked, and does not skip a policy that was set later", async (t) => {
-  const fleet = await Fleet.start(t, []);
-  await fleet.publish("c", { "tls.key": "none" });
-  const page = await openDashboard(t, fleet);
+  const { fleet, page } = await dashboardWithChannel(t, { "tls.key": "none" });
   await (await edit(page, "c", "tls.key")).fill("-----BEGIN PRIVATE KEY-----\nabc");
   await review(page);
   await shows(card(page, "Changes"), /It holds a private key/);

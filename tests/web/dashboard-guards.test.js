@@ -9,6 +9,7 @@ import {
   lists,
   openDashboard,
   publishDraft,
+  review,
   shows,
 } from "./dashboard.js";
 import { Fleet } from "./fleet.js";
@@ -29,7 +30,7 @@ test("a secret is read only when asked for, and its draft is never stored", asyn
   const box = await edit(page, "vault", "other");
   await button(page, "Type a new value instead").click();
   await box.fill("hunter-3");
-  await link(page, "Review and publish").click();
+  await review(page);
   await shows(page.getByRole("main"), /never stored[^]*Reveal and compare/);
   assert.doesNotMatch(await page.content(), /hunter/);
   assert.deepEqual(await reads(), []);
@@ -38,7 +39,7 @@ test("a secret is read only when asked for, and its draft is never stored", asyn
   await button(page, "Reveal").click();
   assert.equal(await box.inputValue(), "hunter-1");
   await box.fill("hunter-4");
-  await link(page, "Review and publish").click();
+  await review(page);
   await shows(card(page, "Changes"), /2 changed/);
   const stored = await page.evaluate(() => {
     dispatchEvent(new Event("pagehide"));
@@ -57,14 +58,14 @@ test("a value that does not parse is refused, and the editor opens at the fault"
   const page = await openDashboard(t, fleet);
   const box = await edit(page, "c", "app.json");
   await box.fill('{\n  "a": ?\n}\n');
-  await link(page, "Review and publish").click();
+  await review(page);
   await button(page, "Publish…").click();
   await shows(page.getByRole("alert"), /app\.json.*line 2/);
   await link(page, "Go to the fault").click();
   await page.locator("textarea:focus").waitFor();
   await page.keyboard.press("Delete");
   await page.keyboard.type("2");
-  await link(page, "Review and publish").click();
+  await review(page);
   await publishDraft(page);
   assert.equal(String(await fleet.value("c", "app.json")), '{\r\n  "a": 2\r\n}\r\n');
 });
@@ -74,17 +75,17 @@ test("only an admin is offered a way past an enforced policy, and history shows 
   await fleet.publish("c", { a: "1" });
   const policy = { rollout_policy: { waves: ["10%", "100%"] }, enforce_policy: true };
   await fleet.call("PATCH", "channels/c/settings", policy);
-  const review = async (token) => {
+  const openReview = async (token) => {
     const page = await openDashboard(t, fleet, { token });
     await (await edit(page, "c", "a")).fill("2");
-    await link(page, "Review and publish").click();
+    await review(page);
     return page;
   };
-  const publisher = await review(await fleet.token({ role: "publisher" }));
+  const publisher = await openReview(await fleet.token({ role: "publisher" }));
   await lists(publisher.locator(".radios label"), [
     "By the channel's enforced policy: 10% → 100%, bake 30s, gate 95%",
   ]);
-  const admin = await review(fleet.adminToken);
+  const admin = await openReview(fleet.adminToken);
   await admin.getByLabel("skipping the policy").check();
   await publishDraft(admin);
   await shows(card(admin, "Recent versions").locator('[data-key="2"]'), /skipped the policy/);

@@ -4,6 +4,7 @@ import { test } from "node:test";
 import {
   button,
   card,
+  dialog,
   figure,
   filesAreKept,
   fleetInRollout,
@@ -15,7 +16,6 @@ import {
 import { defer, eventually, Fleet } from "./fleet.js";
 
 const refuse = () => Promise.reject(new Error("does not parse"));
-const dialog = (page) => page.getByRole("dialog");
 
 test("a promote is refused if the canaries fail meanwhile, and the next one names their failures", async (t) => {
   const fleet = await Fleet.start(t);
@@ -261,7 +261,8 @@ test("among 300 channels the worst comes first, and each count leads to its list
 
 test("a next page opens at its top and leads back, and long names push nothing out of view", async (t) => {
   const fleet = await Fleet.start(t);
-  const [id, channel] = ["e", "c"].map((letter) => letter.repeat(191));
+  const id = "e".repeat(191);
+  const channel = "c".repeat(191);
   await Promise.all(
     Array.from({ length: 110 }, (_, n) => fleet.publish(`d.${100 + n}`, { a: "1" })),
   );

@@ -4,21 +4,16 @@ import { test } from "node:test";
 import {
   button,
   card,
+  dialog,
   figure,
   fleetInRollout,
   link,
   lists,
+  loseResponse,
   openDashboard,
   shows,
 } from "./dashboard.js";
 import { Fleet } from "./fleet.js";
-
-const dialog = (page) => page.getByRole("dialog");
-
-/** The next such call reaches the center, and its response never reaches the page. */
-function loseResponse(page, path) {
-  return page.route(`**/${path}`, (route) => route.fetch().then(() => route.abort()), { times: 1 });
-}
 
 test("a promote or an abort whose response is lost happens once, and trying again learns so", async (t) => {
   const { fleet } = await fleetInRollout(t);

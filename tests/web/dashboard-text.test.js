@@ -30,7 +30,8 @@ function longestCommon(left, right) {
 
 test("a comparison gives back both sides, with the fewest changes", () => {
   for (let round = 0; round < 5000; round++) {
-    const [old, now] = [listOf("abc"), listOf("abc")];
+    const old = listOf("abc");
+    const now = listOf("abc");
     const runs = compare(old, now);
     assert.deepEqual(
       runs.flatMap(({ removed, same }) => [...removed, ...same]),

@@ -17,9 +17,25 @@ export async function openDashboard(
   return page;
 }
 
+/** A center without relays, whose channel `c` holds `values`, and its dashboard. */
+export async function dashboardWithChannel(t, values, options) {
+  const fleet = await Fleet.start(t, []);
+  await fleet.publish("c", values);
+  return { fleet, page: await openDashboard(t, fleet, options) };
+}
+
+/** As `dashboardWithChannel`, with a draft that changes the key `a` from 1 to 2. The editor is open. */
+export async function dashboardWithDraft(t, options) {
+  const { fleet, page } = await dashboardWithChannel(t, { a: "1" }, options);
+  await (await edit(page, "c", "a")).fill("2");
+  return { fleet, page };
+}
+
 export const card = (page, name) => page.getByRole("region", { name, exact: true });
 export const button = (page, name) => page.getByRole("button", { name, exact: true });
 export const link = (page, name) => page.getByRole("link", { name, exact: true });
+export const dialog = (page) => page.getByRole("dialog");
+export const review = (page) => link(page, "Review and publish").click();
 export const figure = (page, label) => page.locator(`.figures [data-key="${label}"] .value`);
 export const shows = (locator, pattern) =>
   eventually(async () => assert.match(await locator.innerText({ timeout: 2000 }), pattern));
@@ -46,14 +62,18 @@ export async function edit(page, channel, key) {
   return page.getByLabel("Value", { exact: true });
 }
 
-/** From the page of a draft, up to the channel's overview. */
+/** Publishes from the page of a draft, and waits for the channel's overview. */
 export async function publishDraft(page) {
   await button(page, "Publish…").click();
-  await page
-    .getByRole("dialog")
+  await dialog(page)
     .getByRole("button", { name: /^Publish/ })
     .click();
   await card(page, "Recent versions").waitFor();
+}
+
+/** The next call to `path` reaches the center, but its response never reaches the page. */
+export function loseResponse(page, path) {
+  return page.route(`**/${path}`, (route) => route.fetch().then(() => route.abort()), { times: 1 });
 }
 
 /** Waits until a reload would not need the center. */

@@ -1,4 +1,4 @@
-/** The fields of the API's answers that the dashboard reads. `deltafan-api` defines them all. */
+/** The fields of the API's replies that the dashboard reads. `deltafan-api` defines them all. */
 
 export type EdgeState = "acked" | "failed" | "pending" | "offline" | "held";
 export type Presence = "steady" | "intermittent" | "ephemeral";
@@ -52,7 +52,7 @@ export interface Fleet {
 export interface ChannelInfo {
   channel: string;
   version: number;
-  /** Null for a viewer, as sizes are. */
+  /** The digest and the size are null for a viewer. */
   digest: string | null;
   keys: number;
   bytes: number | null;
@@ -64,7 +64,10 @@ export interface ChannelInfo {
   locked: boolean;
   rollout: RolloutState | null;
   counts: Counts;
-  /** Not from the API, which has no record of a deleted channel. See `withChannel`. */
+  /**
+   * The dashboard sets this itself, since the API has no record of a deleted channel. See
+   * `withChannel`.
+   */
   deleted?: true;
 }
 
@@ -88,7 +91,7 @@ export interface Status extends Counts {
   /** On a message channel, the message that the counts are about. */
   number?: number;
   outcomes?: Record<MessageOutcome, number>;
-  /** After a wait that was not reached, the first of the expected edges that are away. */
+  /** After a wait that timed out, the ids of the first few expected edges that are away. */
   absent?: string[];
 }
 
@@ -119,7 +122,7 @@ export interface WaveProgress {
   failed: number;
   left: number;
   asleep: number;
-  /** The first of the `asleep`, while the wave lacks nobody else. */
+  /** The ids of the first few sleeping edges, if the wave waits for no others. */
   waiting_for?: string[];
   waits_for_new_edges: boolean;
   aborted: boolean;
@@ -197,7 +200,7 @@ export interface VersionInfo {
     | "erasure";
   changes: number;
   empty: boolean;
-  /** Of the message that it sent. */
+  /** The number of the message that this version sent. */
   number: number | null;
   restored: number | null;
   rolled_back: boolean;
@@ -284,7 +287,7 @@ export interface CenterEvent {
   details: { number?: number };
 }
 
-/** What `GET /v1/channels/{channel}/…` answers, by the rest of the path. */
+/** What `GET /v1/channels/{channel}/…` returns, by the rest of the path. */
 export interface ChannelResources {
   "": ChannelInfo;
   "/settings": Settings;
@@ -298,7 +301,7 @@ export interface ChannelResources {
   "/edges": EdgeList;
 }
 
-/** What `POST /v1/channels/{channel}/…` answers, by the rest of the path. */
+/** What `POST /v1/channels/{channel}/…` returns, by the rest of the path. */
 export interface Commands {
   versions: object;
   "dry-run": DryRun;
@@ -308,7 +311,7 @@ export interface Commands {
   [cancel: `messages/${number}/cancel`]: object;
 }
 
-/** What `GET /v1/…` answers, by the rest of the path. */
+/** What `GET /v1/…` returns, by the rest of the path. */
 export interface Resources {
   whoami: TokenInfo;
   fleet: Fleet;

@@ -6,7 +6,10 @@ import { queryString } from "./route.js";
 
 const READ_TIMEOUT_MS = 15_000;
 const TRANSFER_TIMEOUT_MS = 120_000;
-/** An empty, `.` or `..` segment, which a proxy that strips a prefix resolves to another key. */
+/**
+ * Matches an empty, `.` or `..` segment of a key. A proxy that strips a prefix normalizes these,
+ * and would then ask for another key.
+ */
 const ODD_SEGMENT = /(^|\/)\.{0,2}(\/|$)/;
 
 /** @typedef {{ key: string, line?: number, column?: number }} Fault Where a value does not parse. */
@@ -29,13 +32,16 @@ export class Refusal extends Error {
     return this.status >= 500 || this.status === 429;
   }
 
-  /** Whether it came before the center looked at the call, and so tells nothing of an earlier attempt. */
-  get isPremature() {
+  /**
+   * Whether the center refused the call without handling it. Such a refusal tells nothing about an
+   * earlier attempt.
+   */
+  get isBeforeHandling() {
     return this.isOutage || this.status === 401 || this.status === 403 || this.status === 408;
   }
 
-  /** Whether a write may have happened all the same. */
-  get isDoubtful() {
+  /** Whether the write may have happened in spite of this refusal. */
+  get mayHaveHappened() {
     return this.isOutage && (this.code === undefined || this.code === "outcome_unknown");
   }
 }
@@ -53,18 +59,26 @@ export class Api {
     this.#token = token;
   }
 
-  /** The same API, whose reads go into `responses`, and end with `signal`. @param {Responses} responses @param {AbortSignal} signal */
+  /**
+   * A copy of this API that also stores each body that it reads in `responses`. Its reads are
+   * cancelled by `signal`.
+   * @param {Responses} responses
+   * @param {AbortSignal} signal
+   */
   recording(responses, signal) {
     const api = new Api(this.#token);
     api.#read = async (path) => (responses[path] = await this.#read(path, signal));
     return api;
   }
 
-  /** The same API, whose reads come from `responses`. @param {Responses} responses */
+  /**
+   * A copy of this API that reads from `responses`, and never from the center.
+   * @param {Responses} responses
+   */
   replaying(responses) {
     const api = new Api(this.#token);
     api.#read = (path) =>
-      path in responses ? Promise.resolve(responses[path]) : Promise.reject(silence());
+      path in responses ? Promise.resolve(responses[path]) : Promise.reject(noResponse());
     return api;
   }
 
@@ -93,7 +107,12 @@ export class Api {
     return /** @type {Promise<MessageResults>} */ (body);
   }
 
-  /** A key's bytes, which are never recorded. @param {string} channel @param {string} key @param {number} version */
+  /**
+   * Reads a key's value. Values are never recorded, since they may be secret.
+   * @param {string} channel
+   * @param {string} key
+   * @param {number} version
+   */
   async value(channel, key, version) {
     if (/^\.\.?$/.test(key) || (location.pathname !== "/" && ODD_SEGMENT.test(key))) {
       throw new Error("This key would be altered as part of an address. Use `deltafan get`.");
@@ -107,8 +126,8 @@ export class Api {
   /**
    * @template {keyof Commands} Command
    * @param {string} channel @param {Command} command
-   * @param {object} [body] Names what the operator saw, so that a race is refused.
-   * @param {string} [idempotencyKey] Makes a repeat get the first response again.
+   * @param {object} [body] Names what the operator saw, so that the center can refuse if that has changed.
+   * @param {string} [idempotencyKey] A repeat with the same key gets the first reply again.
    */
   command(channel, command, body, idempotencyKey) {
     const init = {
@@ -134,9 +153,9 @@ export class Api {
       headers: { ...init.headers, authorization: `Bearer ${this.#token}` },
       cache: "no-store",
       signal: init.signal ? AbortSignal.any([init.signal, timeout]) : timeout,
-    }).catch(() => Promise.reject(silence()));
+    }).catch(() => Promise.reject(noResponse()));
     noteCenterTime(response.headers.get("date"));
-    if (response.ok) return readBody(response).catch(() => Promise.reject(silence()));
+    if (response.ok) return readBody(response).catch(() => Promise.reject(noResponse()));
 
     /** @type {unknown} */
     const body = await response.json().catch(() => null);
@@ -151,11 +170,14 @@ function channelPath(channel, path, query) {
   return `channels/${encodeURIComponent(channel)}${path}${queryString(query)}`;
 }
 
-function silence() {
+function noResponse() {
   return new Refusal(503, "The center did not answer.");
 }
 
-/** For `catch`: gives null for a refusal with one of these codes. @param {string[]} codes */
+/**
+ * Makes a handler for `catch` that turns a refusal with one of these codes into null.
+ * @param {string[]} codes
+ */
 export function nullIf(...codes) {
   return (/** @type {unknown} */ thrown) => {
     if (thrown instanceof Refusal && codes.includes(thrown.code ?? "")) return null;
@@ -163,7 +185,11 @@ export function nullIf(...codes) {
   };
 }
 
-/** The cause as a sentence. Its first word keeps its case, since it may be a name. @param {unknown} thrown */
+/**
+ * The cause as a sentence. Only a few common first words are capitalized, since any other may be a
+ * name.
+ * @param {unknown} thrown
+ */
 export function messageOf(thrown) {
   const message = thrown instanceof Error ? thrown.message : String(thrown);
   return message.replace(/^(the|this|there|a|an|only|version) /, capitalize).replace(/\.?$/, ".");

@@ -7,8 +7,13 @@
 /** @typedef {Leaf | Leaf[]} Child */
 /** @typedef {Record<string, string | number | boolean | undefined | ((event: Event) => void)>} Attributes */
 
+/** Unicode has a visible symbol for each ASCII control character, starting at this code. */
+const CONTROL_PICTURES = 0x2400;
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
-/** Characters that are invisible or reorder their neighbours, apart from tab and newline; and stray bytes. */
+/**
+ * Matches the characters that are invisible or reorder their neighbours, except tab and newline. It
+ * also matches the stand-ins that `text/bytes.js` uses for bytes that are not UTF-8.
+ */
 const UNPRINTABLE = /(?![\t\n])[\p{Cc}\p{Bidi_Control}\ufeff\udc80-\udcff]/gu;
 
 /** An HTML element. @param {string} tag @param {Attributes} [attributes] @param {Child[]} children */
@@ -38,14 +43,18 @@ function fill(element, attributes, children) {
 function printable(text) {
   return text.replace(UNPRINTABLE, (character) => {
     const code = character.charCodeAt(0);
-    if (code >> 8 === 0xdc) return `\\x${(code & 0xff).toString(16)}`;
-    return code < 0x20 ? String.fromCharCode(0x2400 + code) : `\\u{${code.toString(16)}}`;
+    const isStrayByte = code >> 8 === 0xdc;
+    if (isStrayByte) return `\\x${(code & 0xff).toString(16)}`;
+    const isAsciiControl = code < 0x20;
+    if (isAsciiControl) return String.fromCharCode(CONTROL_PICTURES + code);
+    return `\\u{${code.toString(16)}}`;
   });
 }
 
 /**
  * Makes `shown` look like `wanted`, touching only what differs, so that a refresh keeps the focus,
- * the selection and the scroll. An element with a `data-key` is only matched with its namesake.
+ * the selection and the scroll. An element with a `data-key` is only matched with one that has the
+ * same key.
  * @param {Element} shown @param {Element} wanted
  */
 export function patch(shown, wanted) {
@@ -66,21 +75,28 @@ export function patch(shown, wanted) {
 /** @param {Element} parent @param {Node[]} children */
 export function patchChildren(parent, children) {
   const unused = new Set(parent.childNodes);
-  const nodes = children.map((child) => {
-    for (const old of unused) {
-      if (old.nodeName !== child.nodeName || keyOf(old) !== keyOf(child)) continue;
-      unused.delete(old);
-      if (old instanceof Element && child instanceof Element) patch(old, child);
-      else if (old.nodeValue !== child.nodeValue) old.nodeValue = child.nodeValue;
-      return old;
-    }
-    return child;
-  });
+  const nodes = [];
+  for (const child of children) nodes.push(reuse(unused, child) ?? child);
   for (const old of unused) old.remove();
   for (const [index, node] of nodes.entries()) {
     const there = parent.childNodes[index] ?? null;
     if (there !== node) parent.insertBefore(node, there);
   }
+}
+
+/**
+ * Takes the first node that matches `wanted` out of `unused`, and patches it. Returns null if none matches.
+ * @param {Set<ChildNode>} unused @param {Node} wanted
+ */
+function reuse(unused, wanted) {
+  for (const old of unused) {
+    if (old.nodeName !== wanted.nodeName || keyOf(old) !== keyOf(wanted)) continue;
+    unused.delete(old);
+    if (old instanceof Element && wanted instanceof Element) patch(old, wanted);
+    else if (old.nodeValue !== wanted.nodeValue) old.nodeValue = wanted.nodeValue;
+    return old;
+  }
+  return null;
 }
 
 /** @param {Node} node */

@@ -9,7 +9,17 @@ import { clearStorage, store, stored, storedNames } from "./storage.js";
  * @property {number} version The version in which the key was changed.
  * @property {KeyInfo | null} was What that version had under the key.
  */
-/** @typedef {{ note: string, how: string, waves: string, bake: string, gate: string, onFailure: string, sawPolicy?: boolean }} Release */
+/**
+ * The fields of the form that publishes a draft.
+ * @typedef {object} Release
+ * @property {string} note
+ * @property {string} how One of `policy`, `now` and `waves`, or empty before the form was shown.
+ * @property {string} waves
+ * @property {string} bake
+ * @property {string} gate
+ * @property {string} onFailure
+ * @property {boolean} [sawPolicy] Whether the channel had a policy when the form was last shown.
+ */
 
 /** @type {Release} */
 const NO_RELEASE = { note: "", how: "", waves: "", bake: "", gate: "", onFailure: "rollback" };
@@ -25,8 +35,11 @@ export class Draft {
   #isSecret = false;
   #isStored = true;
 
-  /** A secret channel's draft is kept in memory alone. @param {string} channel @param {boolean} isSecret */
-  static of(channel, isSecret) {
+  /**
+   * A secret channel's draft is kept only in memory.
+   * @param {{ channel: string, secret: boolean }} info
+   */
+  static of({ channel, secret: isSecret }) {
     const draft = drafts.get(channel) ?? new Draft(channel);
     drafts.set(channel, draft);
     if (draft.#isSecret !== isSecret) {
@@ -51,7 +64,11 @@ export class Draft {
     return holdsAny ? /** @type {string | null} */ (stored("author")) : null;
   }
 
-  /** Another author's drafts go, since they may hold what this one must not see. @param {string} author */
+  /**
+   * Makes `author` the owner of this tab's drafts. Those of another author are discarded, since
+   * they may hold what this one must not see.
+   * @param {string} author
+   */
   static handTo(author) {
     if ((Draft.author() ?? author) !== author) Draft.forgetAll();
     store("author", author);
@@ -67,7 +84,7 @@ export class Draft {
     this.#release = saved?.release ?? NO_RELEASE;
   }
 
-  /** By key. */
+  /** The changes, sorted by key. */
   get changes() {
     return [...this.#changes.values()].sort((left, right) => (left.key < right.key ? -1 : 1));
   }
@@ -115,7 +132,8 @@ export class Draft {
   }
 
   #save() {
-    // The note and the way to release were chosen for these changes, and end with the last of them.
+    // The note and the plan were chosen for these changes, so they are reset when the last change
+    // is gone.
     if (this.#changes.size === 0) this.#release = NO_RELEASE;
     const isKept = !this.#isSecret && this.#changes.size > 0;
     const saved = isKept ? { changes: this.changes, release: this.#release } : null;

@@ -1,5 +1,10 @@
 /** Numbers and times, for people. */
 
+const SECOND_MS = 1000;
+const MINUTE_MS = 60 * SECOND_MS;
+const HOUR_MS = 60 * MINUTE_MS;
+const DAY_MS = 24 * HOUR_MS;
+const BYTE_UNITS = ["B", "KiB", "MiB", "GiB"];
 const integers = new Intl.NumberFormat("en");
 /** The `Date` header is exact to a second, so a smaller difference is no sign of a wrong clock. */
 const SKEW_TOLERANCE_MS = 5000;
@@ -33,30 +38,30 @@ export function percent(rate) {
 
 /** @param {number} size */
 export function bytes(size) {
-  const power = Math.min(3, Math.floor(Math.log2(Math.max(size, 1)) / 10));
-  return `${short(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power] ?? ""}`;
+  const power = Math.min(BYTE_UNITS.length - 1, Math.floor(Math.log2(Math.max(size, 1)) / 10));
+  return `${short(size / 1024 ** power)} ${BYTE_UNITS[power] ?? ""}`;
 }
 
 /** @param {number} ms */
 export function duration(ms) {
-  if (ms < 1000) return `${short(ms)} ms`;
-  if (ms < 120_000) return `${short(ms / 1000)} s`;
-  if (ms < 7_200_000) return `${short(ms / 60_000)} min`;
-  if (ms < 172_800_000) return `${short(ms / 3_600_000)} h`;
-  return `${short(ms / 86_400_000)} d`;
+  if (ms < SECOND_MS) return `${short(ms)} ms`;
+  if (ms < 2 * MINUTE_MS) return `${short(ms / SECOND_MS)} s`;
+  if (ms < 2 * HOUR_MS) return `${short(ms / MINUTE_MS)} min`;
+  if (ms < 2 * DAY_MS) return `${short(ms / HOUR_MS)} h`;
+  return `${short(ms / DAY_MS)} d`;
 }
 
 /** @param {string} time RFC 3339. */
 export function age(time) {
-  const seconds = Math.floor((Date.now() + skewMs - Date.parse(time)) / 1000);
-  if (seconds < 2) return "just now";
-  if (seconds < 60) return `${seconds} s ago`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ago`;
-  if (seconds < 172_800) return `${Math.floor(seconds / 3600)} h ago`;
-  return `${Math.floor(seconds / 86_400)} d ago`;
+  const ms = Date.now() + skewMs - Date.parse(time);
+  if (ms < 2 * SECOND_MS) return "just now";
+  if (ms < MINUTE_MS) return `${Math.floor(ms / SECOND_MS)} s ago`;
+  if (ms < HOUR_MS) return `${Math.floor(ms / MINUTE_MS)} min ago`;
+  if (ms < 2 * DAY_MS) return `${Math.floor(ms / HOUR_MS)} h ago`;
+  return `${Math.floor(ms / DAY_MS)} d ago`;
 }
 
-/** @param {number} number */
+/** Keeps one decimal below 10, and none above. @param {number} number */
 function short(number) {
   return String(number < 10 ? Math.round(number * 10) / 10 : Math.round(number));
 }

@@ -1,4 +1,4 @@
-/** Keeps the page that the address names on screen, and fresh. */
+/** Shows the page that the address names, and keeps refreshing it. */
 /** @import { Api, Responses } from "./api.js" */
 /** @import { Route } from "./route.js" */
 /** @import { Session } from "./session.js" */
@@ -20,22 +20,33 @@ import { ago } from "./widgets/basics.js";
  *   It is never patched or remembered.
  */
 
-/** Waits this many times as long as a refresh takes, so that a busy center is asked less often. */
-const REST_FACTOR = 5;
-const LONGEST_REST_MS = 30_000;
+/**
+ * The pause between refreshes is at least this many times as long as a refresh takes, so that a
+ * busy center is asked less often.
+ */
+const PAUSE_FACTOR = 5;
+const LONGEST_PAUSE_MS = 30_000;
 const RETRY_MS = 1000;
 /** After this long without a response, the page says how old its figures are. */
 const PATIENCE_MS = 2500;
+
+/** By HTTP status. @type {Record<number, string>} */
+const FAILURE_TITLES = { 403: "Not allowed", 404: "Not found", 410: "No longer held" };
 
 export class LivePage {
   #session;
   #onSignedOut;
   #recent = new RecentPages();
-  #turn = new AbortController();
+  /** Cancels the load that is under way. */
+  #loading = new AbortController();
   #timer = 0;
   #lastLoadMs = 0;
-  #isStill = false;
-  /** `at` is when its figures were read. @type {{ address: string, route: Route, at?: string } | undefined} */
+  /** Whether the page on screen is one that is never refreshed. */
+  #isStatic = false;
+  /**
+   * The page on screen. `at` is when its figures were read.
+   * @type {{ address: string, route: Route, at?: string } | undefined}
+   */
   #shown;
 
   /** @param {Session} session @param {(reason: string) => void} onSignedOut */
@@ -48,13 +59,13 @@ export class LivePage {
 
   /** Goes on refreshing after the tab was hidden. */
   wake() {
-    if (!this.#isStill) this.refresh();
+    if (!this.#isStatic) this.refresh();
   }
 
-  /** Also ends the calls that are on their way. */
+  /** Stops refreshing, and cancels the calls that are under way. */
   pause() {
     clearTimeout(this.#timer);
-    this.#turn.abort();
+    this.#loading.abort();
   }
 
   save() {
@@ -63,30 +74,34 @@ export class LivePage {
 
   async #load() {
     this.pause();
-    this.#isStill = false;
-    const { signal } = (this.#turn = new AbortController());
-    const [route, at, startedAtMs] = [currentRoute(), centerTime(), performance.now()];
+    this.#isStatic = false;
+    this.#loading = new AbortController();
+    const { signal } = this.#loading;
+    const route = currentRoute();
+    const at = centerTime();
+    const startedAtMs = performance.now();
     /** @type {Responses} */
     const responses = {};
     const slow = () => void this.#showLastFigures(route, "The center has yet to answer.", signal);
-    const patience = (this.#timer = setTimeout(slow, PATIENCE_MS));
+    const slowTimer = setTimeout(slow, PATIENCE_MS);
+    this.#timer = slowTimer;
     /** @type {number | null} */
-    let restMs = RETRY_MS;
+    let pauseMs = RETRY_MS;
     try {
       const view = await this.#draw(route, this.#session.api.recording(responses, signal));
       if (signal.aborted) return;
       this.#show(route, view, at);
-      showOutage();
+      hideOutage();
       if (view.refreshMs !== null) this.#recent.set(addressOf(route), { at, responses });
-      restMs = view.refreshMs && Math.max(view.refreshMs, this.#restAfter(startedAtMs));
+      pauseMs = view.refreshMs && Math.max(view.refreshMs, this.#pauseAfter(startedAtMs));
     } catch (thrown) {
       if (!signal.aborted) await this.#showFailure(route, thrown, signal);
     } finally {
-      clearTimeout(patience);
+      clearTimeout(slowTimer);
     }
     if (signal.aborted) return;
-    this.#isStill = restMs === null;
-    if (restMs !== null && !document.hidden) this.#timer = setTimeout(this.refresh, restMs);
+    this.#isStatic = pauseMs === null;
+    if (pauseMs !== null && !document.hidden) this.#timer = setTimeout(this.refresh, pauseMs);
   }
 
   /** @param {Route} route @param {Api} api */
@@ -94,11 +109,15 @@ export class LivePage {
     return pageFor({ ...this.#session, api, route, refresh: this.refresh });
   }
 
-  /** One slow refresh may be a center that has just come back, so it takes two to slow down. @param {number} startedAtMs */
-  #restAfter(startedAtMs) {
+  /**
+   * The pause that the last two loads call for. The faster one decides, since a single slow load
+   * may only be a center that has just come back.
+   * @param {number} startedAtMs
+   */
+  #pauseAfter(startedAtMs) {
     const beforeMs = this.#lastLoadMs;
     this.#lastLoadMs = performance.now() - startedAtMs;
-    return Math.min(REST_FACTOR * Math.min(beforeMs, this.#lastLoadMs), LONGEST_REST_MS);
+    return Math.min(PAUSE_FACTOR * Math.min(beforeMs, this.#lastLoadMs), LONGEST_PAUSE_MS);
   }
 
   /** @param {Route} route @param {unknown} thrown @param {AbortSignal} signal */
@@ -109,14 +128,14 @@ export class LivePage {
       return;
     }
     if (refusal?.isOutage) return this.#showLastFigures(route, messageOf(thrown), signal);
-    const titles = { 403: "Not allowed", 404: "Not found", 410: "No longer held" };
-    const title = /** @type {Record<number, string>} */ (titles)[refusal?.status ?? 0];
+    const title = FAILURE_TITLES[refusal?.status ?? 0];
     this.#show(route, textView(title ?? "This page cannot be shown", messageOf(thrown)));
-    showOutage();
+    hideOutage();
   }
 
   /**
-   * During an outage the last figures are worth more than an error page.
+   * Shows the page as it was last read, under a banner that gives the cause. During an outage, old
+   * figures are worth more than an error page.
    * @param {Route} route @param {string} cause @param {AbortSignal} signal
    */
   async #showLastFigures(route, cause, signal) {
@@ -141,7 +160,8 @@ export class LivePage {
   #show(route, { title, body, refreshMs }, at) {
     const main = byId("main");
     const hadFocus = document.activeElement !== document.body;
-    // Keyed by path, so that nothing typed or focused on one page carries over to another.
+    // The page is keyed by its path, so that nothing typed or focused on one page carries over to
+    // another.
     const page = h("div", { class: "page", "data-key": route.path.join("/") }, body);
     if (refreshMs === null) replaceKeepingFilter(main, page);
     else patchChildren(main, [page]);
@@ -152,7 +172,11 @@ export class LivePage {
   }
 }
 
-/** Someone who is typing into a page's filter goes on where they were. @param {Element} main @param {Element} page */
+/**
+ * Replaces the page, but keeps the text and the focus of a filter that someone is typing into.
+ * @param {Element} main
+ * @param {Element} page
+ */
 function replaceKeepingFilter(main, page) {
   const typing = main.querySelector("input[type=search]:focus");
   const filter = page.querySelector("input[type=search]");
@@ -168,7 +192,10 @@ function addressOf({ path, query }) {
   return href(path, query);
 }
 
-/** What is read from the top when it changes. @param {Route} route */
+/**
+ * The part of an address whose change scrolls the page back to its top.
+ * @param {Route} route
+ */
 function placeOf({ path, query: { after, before, page, key } }) {
   return href(path, { after, before, page, key });
 }
@@ -178,7 +205,11 @@ function textView(title, text) {
   return { title, body: [h("h1", {}, title), h("p", { class: "muted" }, text)], refreshMs: null };
 }
 
-/** Without words, takes the banner away. @param {(Child | "")[]} words */
-export function showOutage(...words) {
+export function hideOutage() {
+  patchChildren(byId("outage"), []);
+}
+
+/** @param {(Child | "")[]} words */
+function showOutage(...words) {
   patchChildren(byId("outage"), [...h("p", {}, ...words).childNodes]);
 }

@@ -3,7 +3,7 @@
 import { messageOf } from "./api.js";
 import { byId } from "./dom.js";
 import { Draft } from "./draft.js";
-import { LivePage, showOutage } from "./live.js";
+import { hideOutage, LivePage } from "./live.js";
 import { keepFilesForOutages } from "./offline.js";
 import { signInPage } from "./pages/sign-in.js";
 import { currentRoute, href } from "./route.js";
@@ -25,7 +25,7 @@ async function enter(token) {
 /** @param {Session} session */
 function open(session) {
   page?.pause();
-  // The page of the session before may show a secret.
+  // The previous session's page may show a secret, so it is removed at once.
   byId("main").replaceChildren();
   Draft.handTo(session.author);
   page = new LivePage(session, leave);
@@ -41,7 +41,7 @@ function open(session) {
 function showSignIn(reason) {
   page?.pause();
   page = undefined;
-  showOutage();
+  hideOutage();
   document.querySelector("dialog")?.close();
   document.body.classList.remove("signed-in");
   document.title = "Sign in · deltafan";
@@ -115,10 +115,11 @@ byId("sign-out").addEventListener("click", () => {
 const theme = localStorage.getItem(THEME_NAME);
 if (theme) document.documentElement.dataset.theme = theme;
 
-const [token, session] = [takeTokenFromAddress(), resumeSession()];
+const token = takeTokenFromAddress();
+const session = resumeSession();
 if (token !== null) enterOrAsk(token);
 else if (session) open(session);
 else showSignIn();
 
-// This fails during an outage, when the copy from before it stays.
+// This fails during an outage. The copy from before the outage then stays.
 keepFilesForOutages().catch(() => undefined);

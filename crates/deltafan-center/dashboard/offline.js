@@ -4,7 +4,7 @@ const WORKER = "dashboard-worker.js";
 
 /** @typedef {{ createPolicy(name: string, rules: object): { createScriptURL(url: string): string } }} TrustedTypes */
 
-/** Browsers allow this only over HTTPS and on loopback. */
+/** Browsers allow service workers only over HTTPS and on loopback. Elsewhere this does nothing. */
 export async function keepFilesForOutages() {
   if (!("serviceWorker" in navigator)) return;
   const { trustedTypes } = /** @type {{ trustedTypes?: TrustedTypes }} */ (globalThis);

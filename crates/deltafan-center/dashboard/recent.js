@@ -4,11 +4,11 @@ import { stored, store } from "./storage.js";
 
 /** @typedef {{ at: string, responses: Responses }} Visit */
 
-const MOST_PAGES = 12;
+const MAX_PAGES = 12;
 const STORAGE_NAME = "recent";
 
 export class RecentPages {
-  /** By address, oldest first. */
+  /** The visits by address, oldest first. */
   #visits = new Map(/** @type {[string, Visit][] | null} */ (stored(STORAGE_NAME)));
 
   /** @param {string} address */
@@ -18,11 +18,13 @@ export class RecentPages {
 
   /** @param {string} address @param {Visit} visit */
   set(address, visit) {
+    // A map keeps the order of insertion, so deleting first moves the address to the end.
     this.#visits.delete(address);
-    this.#visits = new Map([...this.#visits.set(address, visit)].slice(-MOST_PAGES));
+    this.#visits.set(address, visit);
+    this.#visits = new Map([...this.#visits].slice(-MAX_PAGES));
   }
 
-  /** Lets them outlast a reload. */
+  /** Stores the visits, so that they outlast a reload. */
   save() {
     store(STORAGE_NAME, [...this.#visits]);
   }

@@ -13,7 +13,7 @@ export function takeTokenFromAddress() {
   return token;
 }
 
-/** The session from before a reload. It asks the center nothing, since that may be away. */
+/** Returns the session from before a reload. It does not ask the center, which may be away. */
 export function resumeSession() {
   const credentials = /** @type {Credentials | null} */ (stored("credentials"));
   return credentials && sessionOf(credentials);
@@ -35,7 +35,9 @@ export async function signIn(pasted) {
   return sessionOf(credentials);
 }
 
-/** Drafts stay for their author, so that a token that expires costs nobody their work. */
+/**
+ * Leaves the drafts in place for their author, so that an expired token costs nobody their work.
+ */
 export function endSession() {
   store("credentials", null);
   store("recent", null);

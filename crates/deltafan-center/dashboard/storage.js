@@ -9,7 +9,7 @@ export function stored(name) {
 
 /**
  * @param {string} name @param {unknown} value Null removes it.
- * @returns {boolean} False if there was no room, in which case no older value stays either.
+ * @returns {boolean} False if there was no room. The older value is then gone too.
  */
 export function store(name, value) {
   sessionStorage.removeItem(PREFIX + name);

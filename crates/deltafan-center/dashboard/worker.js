@@ -1,4 +1,7 @@
-/** A service worker. It opens the dashboard from the copy that `offline.js` keeps, if the center does not. */
+/**
+ * A service worker. If the center does not serve the dashboard, this opens it from the copy that
+ * `offline.js` keeps.
+ */
 
 /**
  * @typedef {object} FetchEvent
@@ -10,7 +13,10 @@
 
 const PATIENCE_MS = 2500;
 const SCOPE = new URL("./", location.href).href;
-/** The pages that came from the copy, and so take their files from it too. @type {Set<string>} */
+/**
+ * The ids of the pages that were opened from the copy. They take their other files from it too.
+ * @type {Set<string>}
+ */
 const fromCopy = new Set();
 
 addEventListener("fetch", (untyped) => {

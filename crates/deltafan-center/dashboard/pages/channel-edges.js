@@ -5,7 +5,7 @@
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { hrefWith } from "../route.js";
-import { leftNote, STATES, tally } from "../widgets/bar.js";
+import { countLink, leftNote, STATES } from "../widgets/bar.js";
 import {
   ago,
   badge,
@@ -93,7 +93,7 @@ function whyCard(route, why) {
       edges > examples.length && muted(`and ${count(edges - examples.length)} more`),
     ),
   ];
-  /** @param {string} title @param {LagGroup[]} groups @param {string} [parameter] The one that narrows the list to a group. */
+  /** @param {string} title @param {LagGroup[]} groups @param {string} [parameter] The query parameter that narrows the list to one group. */
   const groupTable = (title, groups, parameter) =>
     table(groups.slice(0, SHOWN_GROUPS), {
       key: ({ name, state }) => `${state} ${name}`,
@@ -104,7 +104,7 @@ function whyCard(route, why) {
         [
           "Edges",
           ({ name, state, count: edges }) =>
-            tally(
+            countLink(
               edges,
               "",
               hrefWith(route, { state, after: null, ...(parameter && { [parameter]: name }) }),

@@ -21,16 +21,11 @@ export async function withChannel(context, channel, page) {
   return page(context, info ?? (await deletedInfo(context.api, channel)));
 }
 
-/** @param {ChannelInfo} info */
-export function draftOf({ channel, secret }) {
-  return Draft.of(channel, secret);
-}
-
 /** @param {Context} context @param {ChannelInfo} info @param {Tab} tab @param {number} [shownVersion] */
 export function channelHeader({ canWrite }, info, tab, shownVersion = info.version) {
   const { channel, version, deleted } = info;
   const isState = info.kind === "state";
-  const hasDraft = canWrite && (tab === "Draft" || draftOf(info).changes.length > 0);
+  const hasDraft = canWrite && (tab === "Draft" || Draft.of(info).changes.length > 0);
   const names = [
     "Overview",
     isState && canWrite && !deleted && "Keys",
@@ -86,7 +81,12 @@ function facts(info) {
   ];
 }
 
-/** For a page that only the other kind of channel has. @param {Context} context @param {ChannelInfo} info @returns {View} */
+/**
+ * The view in place of a page that only the other kind of channel has.
+ * @param {Context} context
+ * @param {ChannelInfo} info
+ * @returns {View}
+ */
 export function wrongKindView(context, info) {
   const words =
     info.kind === "messages"
@@ -96,7 +96,12 @@ export function wrongKindView(context, info) {
   return { title: info.channel, body, refreshMs: null };
 }
 
-/** For a page about content that the deletion erased. @param {Context} context @param {ChannelInfo} info @returns {View} */
+/**
+ * The view in place of a page about content that the channel's deletion erased.
+ * @param {Context} context
+ * @param {ChannelInfo} info
+ * @returns {View}
+ */
 export function erasedView(context, info) {
   const overview = h("a", { href: href(["channels", info.channel]) }, "how its edges stand");
   const body = [
@@ -138,7 +143,7 @@ async function deletedInfo(api, channel) {
   );
 }
 
-/** @param {Api} api @param {string} channel */
+/** Whether a deleted channel carried messages. @param {Api} api @param {string} channel */
 async function hasResults(api, channel) {
   try {
     await api.results(channel, 1, { limit: 1 });

@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { expectedAway, legend, rateBar, STATES, tally } from "../widgets/bar.js";
+import { countLink, expectedAway, legend, rateBar, STATES } from "../widgets/bar.js";
 import { badge, card, edgeLink, figures, muted, notice } from "../widgets/basics.js";
 import { curveCard } from "../widgets/curve.js";
 import { failuresCard } from "../widgets/reasons.js";
@@ -40,7 +40,8 @@ export async function channelPage(context, info) {
     rollout &&
       [rollout.version, rollout.rollback_version].includes(status.version) &&
       rolloutCard(context, rollout),
-    // After a rollback the page has moved on to a healthy version, but the cause is what matters.
+    // After a rollback the page shows the healthy version, but the reader most wants to know why
+    // the other one failed.
     rollout?.rollback_version === status.version &&
       rollout.reasons.length > 0 &&
       failuresCard(`Failures of version ${rollout.version}`, rollout.reasons),
@@ -111,13 +112,14 @@ function statusFigures(status, edgesIn) {
 }
 
 /**
- * Only a wait names the edges that are away, and this one ends at once.
+ * The API names the edges that are away only after a wait. So this asks for a wait that times out
+ * at once.
  * @param {Context} context @param {string} channel @param {Status} status
  */
 function absentEdges({ api }, channel, { version }) {
   return api.channel(channel, "/status", { version, wait: 100, timeout: 0 }).then(
     ({ absent }) => absent ?? [],
-    // A center that is at its limit of waits must not cost the page its figures.
+    // The center refuses if it has too many waits. The page must still show its figures then.
     () => [],
   );
 }
@@ -160,7 +162,11 @@ function regionCard(status, edgesIn) {
       whenEmpty: "No edges to count for this version.",
       columns: [
         ["Region", ({ region }) => region],
-        ["Edges", ({ region, total }) => tally(total, "", edgesIn(undefined, region)), "number"],
+        [
+          "Edges",
+          ({ region, total }) => countLink(total, "", edgesIn(undefined, region)),
+          "number",
+        ],
         ["Ack rate", rateBar, "wide"],
       ],
     }),

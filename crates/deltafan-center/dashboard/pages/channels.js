@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { bytes } from "../format.js";
 import { href } from "../route.js";
-import { rateBar, tally } from "../widgets/bar.js";
+import { countLink, rateBar } from "../widgets/bar.js";
 import {
   ago,
   badge,
@@ -21,7 +21,8 @@ export const WORST_FIRST = { with_edges: "true", worst_first: "true" };
 /** @param {Context} context @returns {Promise<View>} */
 export async function channelsPage({ api, route }) {
   const { prefix, search, after, show } = route.query;
-  // An order that changes has no cursor, so a later page asks for those before it too.
+  // The worst-first order keeps changing, so the API cannot continue after a given channel. A later
+  // page therefore asks for the pages before it too.
   const page = Math.max(1, Math.floor(Number(route.query.page)) || 1);
   const list = await (show === "lagging"
     ? api.get("status", { prefix, search, ...WORST_FIRST, limit: page * PAGE_ROWS })
@@ -96,15 +97,15 @@ export function channelTable(channels, whenEmpty) {
         (info) => bytes(info.bytes ?? 0),
         "number",
       ],
-      ["Edges", ({ channel, counts }) => tally(counts.total, "", edgesOf(channel)), "number"],
+      ["Edges", ({ channel, counts }) => countLink(counts.total, "", edgesOf(channel)), "number"],
       [
         "Offline",
-        ({ channel, counts }) => tally(counts.offline, "", edgesOf(channel, "offline")),
+        ({ channel, counts }) => countLink(counts.offline, "", edgesOf(channel, "offline")),
         "number",
       ],
       [
         "Failed",
-        ({ channel, counts }) => tally(counts.failed, "bad", edgesOf(channel, "failed")),
+        ({ channel, counts }) => countLink(counts.failed, "bad", edgesOf(channel, "failed")),
         "number",
       ],
       ["Ack rate", ({ counts }) => rateBar(counts), "gauge"],
@@ -120,9 +121,13 @@ export function laggingTable(channels) {
     columns: [
       ["Channel", ({ channel }) => channelLink(channel), "wide"],
       ["Version", ({ version }) => `v${version}`, "number"],
-      ["Pending", (row) => tally(row.pending, "warn", edgesOf(row.channel, "pending")), "number"],
-      ["Offline", (row) => tally(row.offline, "", edgesOf(row.channel, "offline")), "number"],
-      ["Failed", (row) => tally(row.failed, "bad", edgesOf(row.channel, "failed")), "number"],
+      [
+        "Pending",
+        (row) => countLink(row.pending, "warn", edgesOf(row.channel, "pending")),
+        "number",
+      ],
+      ["Offline", (row) => countLink(row.offline, "", edgesOf(row.channel, "offline")), "number"],
+      ["Failed", (row) => countLink(row.failed, "bad", edgesOf(row.channel, "failed")), "number"],
       ["Ack rate", rateBar, "gauge"],
     ],
   });

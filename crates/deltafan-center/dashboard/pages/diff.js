@@ -20,6 +20,7 @@ export async function diffPage(context, info) {
   /** @param {string | number} [from] */
   const compare = (from) => api.channel(channel, "/diff", { from, to, after, limit: PAGE_ROWS });
   const asked = await compare(from).catch(nullIf("version_gone", "not_found"));
+  // If the history lacks the version before `to`, the page shows the whole content instead.
   const diff = asked ?? (from ? null : await compare(0).catch(nullIf("version_gone", "not_found")));
   const body = [
     ...channelHeader(context, info, "History"),

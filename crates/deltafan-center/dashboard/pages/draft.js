@@ -4,7 +4,7 @@
 /** @import { ChannelInfo } from "../api-types.js" */
 import { nullIf } from "../api.js";
 import { h } from "../dom.js";
-import { kindOf, sizeOf } from "../draft.js";
+import { Draft, kindOf, sizeOf } from "../draft.js";
 import { plural } from "../format.js";
 import { href } from "../route.js";
 import { fromBase64 } from "../text/bytes.js";
@@ -12,7 +12,7 @@ import { ago, button, card, empty, muted, notice } from "../widgets/basics.js";
 import { confirm } from "../widgets/confirm.js";
 import { keyDiff } from "../widgets/diff.js";
 import { publishCard } from "../widgets/publish.js";
-import { channelHeader, draftOf, wrongKindView } from "./channel-frame.js";
+import { channelHeader, wrongKindView } from "./channel-frame.js";
 import { totals } from "./diff.js";
 import { findKey } from "./key.js";
 
@@ -23,7 +23,7 @@ const NO_POLICY = { rollout_policy: null, enforce_policy: false };
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
 export async function draftPage(context, info) {
   const { channel } = info;
-  const draft = draftOf(info);
+  const draft = Draft.of(info);
   const changes = context.canWrite ? draft.changes : [];
   // The channel may have been deleted, and then made again for messages, since the draft began.
   const takesKeys = info.kind === "state" || info.deleted === true;
@@ -73,7 +73,7 @@ export async function draftPage(context, info) {
       [muted(totals(counts)), button("Discard the draft", discard)],
       changes.map((change) => changeDiff(context, info, change)),
     ),
-    takesKeys && publishCard(context, { ...NO_POLICY, ...info, ...settings }, draft, isStale),
+    takesKeys && publishCard(context, { ...NO_POLICY, ...info, ...settings }, draft, { isStale }),
   ];
   return { title, body, refreshMs: null };
 }
@@ -86,7 +86,7 @@ function changeDiff({ api, refresh }, info, change) {
   const old_bytes = was && !isOldErased ? was.bytes : null;
   const new_bytes = sizeOf(change);
   const undo = () => {
-    draftOf(info).drop(key);
+    Draft.of(info).drop(key);
     refresh();
   };
   return keyDiff(
@@ -105,10 +105,14 @@ function changeDiff({ api, refresh }, info, change) {
   );
 }
 
-/** What has happened since the draft began, and where that meets the draft. @param {Context} context @param {ChannelInfo} info */
+/**
+ * Shows what was published since the draft began, and which keys both have changed.
+ * @param {Context} context
+ * @param {ChannelInfo} info
+ */
 async function staleCard({ api, refresh }, info) {
   const { channel, version } = info;
-  const draft = draftOf(info);
+  const draft = Draft.of(info);
   const moved = await Promise.all(
     draft.changes.map(async (change) => ({
       ...change,

@@ -51,7 +51,7 @@ export async function edgesPage({ api, route }) {
 /** @param {EdgeDetail[]} edges */
 export function edgeTable(edges) {
   /** @param {EdgeDetail} edge */
-  const standing = ({ channels, refusal, only_receives }) => [
+  const stateBadges = ({ channels, refusal, only_receives }) => [
     refusal && badge("refused"),
     ...[...STATES, "idle"].map((state) => {
       const matching = channels.filter((channel) => channel.state === state).length;
@@ -65,7 +65,7 @@ export function edgeTable(edges) {
     whenEmpty: "No edge matches.",
     columns: [
       ["Edge", edgeCell],
-      ["Channels", (row) => h("span", { class: "inline" }, standing(row))],
+      ["Channels", (row) => h("span", { class: "inline" }, stateBadges(row))],
       ["Labels", (row) => labelList(row.labels)],
       ["Region", (row) => row.region],
       ["Relay", (row) => row.relay],

@@ -1,4 +1,4 @@
-/** Who did what, and what the center decided: of the whole center, or of one channel. */
+/** The events of the whole center, or of one channel: who did what, and what the center decided. */
 /** @import { CenterEvent, ChannelInfo } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
@@ -65,7 +65,7 @@ async function eventsCard({ api, route, role }, channel) {
         ],
         "wide",
       ],
-      [channel ? "Version" : "Channel", (event) => subject(event, !channel)],
+      [channel ? "Version" : "Channel", (event) => subject(event, { withChannel: !channel })],
     ],
   });
   return card(
@@ -76,8 +76,8 @@ async function eventsCard({ api, route, role }, channel) {
   );
 }
 
-/** @param {CenterEvent} event @param {boolean} withChannel */
-function subject({ channel, version }, withChannel) {
+/** @param {CenterEvent} event @param {{ withChannel: boolean }} options */
+function subject({ channel, version }, { withChannel }) {
   if (channel === null) return null;
   const link =
     version !== null && h("a", { href: href(["channels", channel], { version }) }, `v${version}`);

@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { expectedAway, leftNote, legend, STATES, tally } from "../widgets/bar.js";
+import { countLink, expectedAway, leftNote, legend, STATES } from "../widgets/bar.js";
 import { ago, card, figures, muted, notice } from "../widgets/basics.js";
 import { channelTable, laggingTable, WORST_FIRST } from "./channels.js";
 import { relayTable } from "./relays.js";
@@ -23,7 +23,7 @@ export async function fleetPage({ api }) {
   const lost = relays.filter(({ connected }) => !connected).length;
   const regions = new Set(relays.map(({ region }) => region));
   /** @param {string} state @param {number} edges */
-  const edgesIn = (state, edges) => tally(edges, "", href(["edges"], { state }));
+  const edgesIn = (state, edges) => countLink(edges, "", href(["edges"], { state }));
   const body = [
     h(
       "header",

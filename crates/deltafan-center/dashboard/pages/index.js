@@ -1,3 +1,4 @@
+/** Which page each address shows. */
 /** @import { Context, View } from "../live.js" */
 import { Refusal } from "../api.js";
 import { channelEdgesPage } from "./channel-edges.js";

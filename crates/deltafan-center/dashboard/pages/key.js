@@ -3,14 +3,14 @@
 /** @import { Context, View } from "../live.js" */
 /** @import { ChannelInfo } from "../api-types.js" */
 import { h } from "../dom.js";
-import { kindOf, sizeOf } from "../draft.js";
+import { Draft, kindOf, sizeOf } from "../draft.js";
 import { bytes } from "../format.js";
 import { href, hrefWith } from "../route.js";
 import { fromBase64, fromText, toBase64, toText } from "../text/bytes.js";
-import { afterEditing, forEditing, peculiarities } from "../text/editing.js";
+import { afterEditing, forEditing, hiddenFeatures } from "../text/editing.js";
 import { badge, button, empty, muted, notice } from "../widgets/basics.js";
 import { onDemand, saveFile } from "../widgets/loading.js";
-import { channelHeader, draftOf } from "./channel-frame.js";
+import { channelHeader } from "./channel-frame.js";
 
 const LARGEST_EDITED_BYTES = 1 << 20;
 const LARGEST_FILE_BYTES = 16 << 20;
@@ -26,15 +26,16 @@ export async function findKey(api, { channel, deleted }, key, version) {
 export async function keyPage(context, info, key) {
   const { api, route, refresh } = context;
   const { channel, secret } = info;
-  const draft = route.query.version ? undefined : draftOf(info);
+  const draft = route.query.version ? undefined : Draft.of(info);
   const shownVersion = route.query.version ?? info.version;
   const inChannel = await findKey(api, info, key, shownVersion);
-  // A key that the draft has changed goes on from the version in which that was done.
+  // If the draft has changed the key, editing goes on from the version in which that change began.
   const { version, was } = draft?.changeOf(key) ?? {
     version: Number(shownVersion),
     was: inChannel,
   };
-  const [facts, place] = [h("span", { class: "inline" }), h("div", { class: "value" })];
+  const facts = h("span", { class: "inline" });
+  const place = h("div", { class: "value" });
   /** The published value, once it has been read. @type {string | undefined} */
   let published;
 
@@ -52,17 +53,13 @@ export async function keyPage(context, info, key) {
     else draft?.put({ key, base64, version, was });
     showFacts();
   };
-  /** @param {() => void} step */
-  const thenRedraw = (step) => () => {
-    step();
-    showFacts();
+  /** @param {Uint8Array | null} value */
+  const replaceValue = (value) => {
+    write(value);
     showValue();
   };
   const download = button("Download", async () => saveFile(key, await read()));
-  const remove = button(
-    "Delete",
-    thenRedraw(() => write(null)),
-  );
+  const remove = button("Delete", () => replaceValue(null));
   const undo = button("Undo my change", () => {
     draft?.drop(key);
     // What the change replaced may no longer be the newest value, so the page is read again.
@@ -71,7 +68,7 @@ export async function keyPage(context, info, key) {
   });
   const upload = button("Replace from a file", async () => {
     const value = await pickFile();
-    if (value) thenRedraw(() => write(value))();
+    if (value) replaceValue(value);
   });
   const review = h(
     "a",
@@ -84,7 +81,8 @@ export async function keyPage(context, info, key) {
     return change ? sizeOf(change) : (was?.bytes ?? null);
   };
   const showFacts = () => {
-    const [change, size] = [draft?.changeOf(key), currentSize()];
+    const change = draft?.changeOf(key);
+    const size = currentSize();
     const state = change ? badge(kindOf(change), `${kindOf(change)} in the draft`) : "";
     facts.replaceChildren(state, muted(size !== null && bytes(size), !draft && ` in v${version}`));
     download.hidden = size === null;
@@ -93,7 +91,8 @@ export async function keyPage(context, info, key) {
     review.hidden = !draft?.changes.length;
   };
   const showValue = () => {
-    const [change, size] = [draft?.changeOf(key), currentSize()];
+    const change = draft?.changeOf(key);
+    const size = currentSize();
     if (size === null) {
       const words = change ? "The draft deletes this key." : `Version ${version} has no such key.`;
       place.replaceChildren(empty(words));
@@ -158,12 +157,17 @@ function textBox(value, onEdit, { line, column = "1" }) {
   );
   box.value = forEditing(text);
   if (line) requestAnimationFrame(() => placeCaret(box, Number(line), Number(column)));
-  const kept = peculiarities(text).join("; ");
+  const kept = hiddenFeatures(text).join("; ");
   const hint = `It has ${kept}.${onEdit ? " What you do not touch stays as it is." : ""}`;
   return h("div", {}, box, kept && h("p", { class: "muted" }, hint));
 }
 
-/** Both count from 1, the column in characters. @param {HTMLTextAreaElement} box @param {number} line @param {number} column */
+/**
+ * Lines and columns count from 1, and a column is one character.
+ * @param {HTMLTextAreaElement} box
+ * @param {number} line
+ * @param {number} column
+ */
 function placeCaret(box, line, column) {
   const lines = box.value.split("\n", line);
   const start = Array.from(lines.pop() ?? "")
@@ -174,7 +178,7 @@ function placeCaret(box, line, column) {
   box.focus();
 }
 
-/** Null if the person picks none. */
+/** Asks for a file and returns its bytes, or null if the person picks none. */
 async function pickFile() {
   const input = /** @type {HTMLInputElement} */ (h("input", { type: "file" }));
   await new Promise((resolve) => {

@@ -2,13 +2,13 @@
 /** @import { Context, View } from "../live.js" */
 /** @import { ChannelInfo } from "../api-types.js" */
 import { h } from "../dom.js";
-import { kindOf, sizeOf } from "../draft.js";
+import { Draft, kindOf, sizeOf } from "../draft.js";
 import { bytes, plural } from "../format.js";
 import { href, hrefWith } from "../route.js";
 import { badge, button, card, filterBox, notice } from "../widgets/basics.js";
 import { confirm } from "../widgets/confirm.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
-import { channelHeader, draftOf, erasedView, wrongKindView } from "./channel-frame.js";
+import { channelHeader, erasedView, wrongKindView } from "./channel-frame.js";
 import { findKey, keyPage } from "./key.js";
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
@@ -22,7 +22,8 @@ export async function keysPage(context, info) {
   const { channel } = info;
   const query = { version: route.query.version, search, after, limit: PAGE_ROWS };
   const { version, keys, next } = await api.channel(channel, "/keys", query);
-  const changes = route.query.version ? [] : draftOf(info).changes;
+  const changes = route.query.version ? [] : Draft.of(info).changes;
+  // The keys that only the draft has are listed at the top of the first page.
   const added = changes
     .filter((change) => !after && !change.was && !keys.some((row) => row.key === change.key))
     .filter((change) => change.key.toLowerCase().includes(search?.toLowerCase() ?? ""))
@@ -42,7 +43,7 @@ export async function keysPage(context, info) {
       verb: "Continue",
       async act(key) {
         if (!/^\P{Cc}+$/u.test(key)) throw new Error("A key is text without control characters.");
-        const draft = draftOf(info);
+        const draft = Draft.of(info);
         const was = await findKey(api, info, key, version);
         if (!was && !draft.changeOf(key)) draft.put({ key, base64: "", version, was });
         location.hash = address(key);

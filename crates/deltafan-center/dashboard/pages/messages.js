@@ -14,6 +14,8 @@ import { channelHeader, wrongKindView } from "./channel-frame.js";
 
 /** @type {MessageOutcome[]} */
 export const OUTCOMES = ["ran", "failed", "expired", "cancelled", "unknown", "pending"];
+/** A message is stored under a key that is its number, padded with zeros to this length. */
+const KEY_DIGITS = 16;
 const SHOWN_CHARACTERS = 10_000;
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
@@ -23,6 +25,7 @@ export async function messagesPage(context, info) {
   const { channel } = info;
   const { outcome, after } = route.query;
   const newest = (await newestNumber(context, info)) ?? 1;
+  // The path is channels/CHANNEL/messages/NUMBER.
   const number = Number(route.path[3] ?? newest);
   const results = await api.results(channel, number, { outcome, after, limit: PAGE_ROWS });
 
@@ -91,14 +94,15 @@ export async function messagesPage(context, info) {
 /** @param {Context} context @param {ChannelInfo} info */
 async function newestNumber({ api }, { channel, version, deleted }) {
   if (!deleted) return (await api.channel(channel, "/status", { version })).number;
-  // The version that deleted the channel has no message, so only the events tell.
+  // The version that deleted the channel sent no message, so only the events give the newest
+  // number.
   const query = { channel, type: "message.sent", newest_first: "true", limit: 1 };
   return (await api.get("events", query)).events[0]?.details.number;
 }
 
 /** @param {Context} context @param {ChannelInfo} info @param {number} number */
 async function showBody({ api }, { channel, version }, number) {
-  const key = String(number).padStart(16, "0");
+  const key = String(number).padStart(KEY_DIGITS, "0");
   const body = await api.value(channel, key, version).catch(nullIf("not_found"));
   const text = body && toText(body);
   const missing = body ? "It is binary." : "It has expired or was cancelled, so its text is gone.";

@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count, duration, plural } from "../format.js";
 import { href } from "../route.js";
-import { tally } from "../widgets/bar.js";
+import { countLink } from "../widgets/bar.js";
 import { ago, badge, card, figures, muted } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
 
@@ -53,23 +53,30 @@ export async function relaysPage({ api }) {
 }
 
 /**
- * Each relay after its parent. A lost relay's parent may be forgotten, or have moved below it.
+ * Orders the relays so that each comes after its parent. A lost relay's parent may have been
+ * forgotten, or have moved below it, so whatever the center does not reach is listed at the end.
  * @param {RelayInfo[]} relays
  */
 function asTree(relays) {
   const sorted = relays.toSorted((left, right) => left.region.localeCompare(right.region));
   const children = Map.groupBy(sorted, ({ parent }) => parent);
-  /** @param {string | null} parent @param {number} depth @param {boolean} isCutOff @returns {Branch[]} */
-  const below = (parent, depth, isCutOff) => {
+  /**
+   * @param {string | null} parent
+   * @param {{ depth: number, isCutOff: boolean }} place `isCutOff` means that the parent is lost.
+   * @returns {Branch[]}
+   */
+  const below = (parent, { depth, isCutOff }) => {
     const own = children.get(parent) ?? [];
     children.delete(parent);
     return own.flatMap((relay) => {
-      const rest = below(relay.relay, depth + 1, !relay.connected);
+      const rest = below(relay.relay, { depth: depth + 1, isCutOff: !relay.connected });
       const edgesBelow = rest.reduce((sum, { edges }) => sum + edges, 0);
       return [{ ...relay, depth, edgesBelow, isCutOff }, ...rest];
     });
   };
-  return [null, ...children.keys()].flatMap((parent) => below(parent, 0, false));
+  return [null, ...children.keys()].flatMap((parent) =>
+    below(parent, { depth: 0, isCutOff: false }),
+  );
 }
 
 /** @param {RelayInfo[]} relays */
@@ -89,7 +96,7 @@ export function relayTable(relays) {
       : [badge("lost"), isCutOff && muted(" with its parent")];
   /** @param {Branch} branch */
   const edgesCell = ({ relay, edges, edgesBelow }) => [
-    tally(edges, "", href(["edges"], { relay })),
+    countLink(edges, "", href(["edges"], { relay })),
     edgesBelow > 0 &&
       h(
         "span",

@@ -1,3 +1,4 @@
+/** The form that asks for a token. */
 import { messageOf } from "../api.js";
 import { h } from "../dom.js";
 

@@ -1,8 +1,11 @@
-/** A text box knows only one line ending, and shows a byte-order mark. This takes both out, and puts them back. */
+/**
+ * A text box turns every line ending into LF, and shows a byte-order mark as a character. This
+ * module takes both out before editing, and puts them back afterwards.
+ */
 import { hasStrayBytes } from "./bytes.js";
 import { compare, splitLines } from "./lines.js";
 
-const MARK = "\ufeff";
+const BYTE_ORDER_MARK = "\ufeff";
 /** @type {Record<string, string>} */
 const ENDING_NAMES = { "\n": "LF", "\r\n": "CRLF", "\r": "CR" };
 
@@ -12,23 +15,29 @@ export function forEditing(text) {
 }
 
 /**
- * `edited` with the mark and the line endings of `original`. A line that is still there keeps its own
- * ending. A new one takes that of the line that it replaces, or else of the line before.
+ * Returns `edited` with the byte-order mark and the line endings of `original`. A line that is
+ * still there keeps its own ending. A new line takes the ending of the line that it replaces, or
+ * else that of the line before it.
  * @param {string} original @param {string} edited
  */
 export function afterEditing(original, edited) {
   const lines = splitLines(original.replace(/^\ufeff/, ""));
   const endings = lines.map(endingOf).filter(Boolean);
-  let [text, at, last] = [original.startsWith(MARK) ? MARK : "", 0, endings[0] ?? "\n"];
+  let text = original.startsWith(BYTE_ORDER_MARK) ? BYTE_ORDER_MARK : "";
+  /** How many lines of the original have been dealt with. */
+  let at = 0;
+  let lastEnding = endings[0] ?? "\n";
   /** @param {string} line @param {string} [ending] */
-  const write = (line, ending = last) => {
-    // After a CR, an empty line's LF would read as the rest of a CRLF.
-    last = line === "\n" && last === "\r" && ending === "\n" ? last : ending;
-    text += line.endsWith("\n") ? line.slice(0, -1) + last : line;
+  const write = (line, ending = lastEnding) => {
+    // After a CR, an empty line's LF would read as the rest of a CRLF. So that line ends in CR too.
+    const wouldJoin = line === "\n" && lastEnding === "\r" && ending === "\n";
+    if (!wouldJoin) lastEnding = ending;
+    text += line.endsWith("\n") ? line.slice(0, -1) + lastEnding : line;
   };
   const plain = splitLines(forEditing(original));
   for (const { removed, added, same } of compare(plain, splitLines(edited))) {
-    // A change that was too large to search may hold lines that are as they were.
+    // A change that was too large to search may hold lines that did not change. Each of those finds
+    // its old place here, by its text.
     const places = Map.groupBy([...removed.keys()].reverse(), (index) => removed[index]);
     for (const [index, line] of added.entries()) {
       const place = places.get(line)?.pop() ?? Math.min(index, removed.length - 1);
@@ -40,12 +49,15 @@ export function afterEditing(original, edited) {
   return text;
 }
 
-/** What the box does not show of a text, in words. @param {string} text */
-export function peculiarities(text) {
+/**
+ * Describes what the text box does not show of a text.
+ * @param {string} text
+ */
+export function hiddenFeatures(text) {
   const endings = [...new Set(text.match(/\r\n?|\n/g))].map((ending) => ENDING_NAMES[ending]);
   return [
     text.includes("\r") && `${endings.join(" and ")} line ends`,
-    text.startsWith(MARK) && "a byte-order mark",
+    text.startsWith(BYTE_ORDER_MARK) && "a byte-order mark",
     hasStrayBytes(text) && "bytes that are not UTF-8, shown as \ufffd",
   ].filter((words) => words !== false);
 }

@@ -31,11 +31,13 @@ export function hunksBetween(oldText, newText) {
     add("-", removed);
     add("+", added);
     number += added.length + same.length;
-    const after = same.splice(0, index === 0 ? 0 : CONTEXT_LINES);
+    // The unchanged lines give context after this change, and before the next. The first run has no change.
+    const after = same.slice(0, index === 0 ? 0 : CONTEXT_LINES);
     add(" ", after);
     if (index === runs.length - 1) break;
-    const before = same.slice(-CONTEXT_LINES);
-    if (same.length > before.length) {
+    const rest = same.slice(after.length);
+    const before = rest.slice(-CONTEXT_LINES);
+    if (rest.length > before.length) {
       lines.push({ sign: "@", text: `@@ line ${number - before.length} @@` });
     }
     add(" ", before);

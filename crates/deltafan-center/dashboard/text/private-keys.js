@@ -1,6 +1,6 @@
-/** Telling whether a value holds a private key. A test keeps the marks equal to the center's. */
+/** Tells whether a value holds a private key. A test keeps this table equal to the center's. */
 
-/** Each mark, or pair of marks, gives a key away. */
+/** A value holds a private key if it contains all the texts of any one row. */
 export const MARKS = [
   ["PRIVATE KEY-"],
   ["PRIVATE KEY BLOCK-"],

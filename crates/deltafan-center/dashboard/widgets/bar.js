@@ -5,7 +5,10 @@ import { count, percent } from "../format.js";
 
 /** @type {EdgeState[]} */
 export const STATES = ["acked", "failed", "pending", "held", "offline"];
-/** One failure among 100,000 edges must still show. */
+/**
+ * No segment is thinner than this share of the bar, so that one failure among 100,000 edges still
+ * shows.
+ */
 const THINNEST_SHARE = 0.015;
 
 /** @param {Partial<Record<EdgeState, number>>} counts */
@@ -17,11 +20,12 @@ export function bar(counts) {
   const label =
     present.map(({ state, edges }) => `${count(edges)} ${state}`).join(", ") || "no edges";
   let width = 0;
-  const segments = present.map(({ state, edges }) => {
+  const segments = [];
+  for (const { state, edges } of present) {
     const x = width;
     width += Math.max(edges / total, THINNEST_SHARE);
-    return svg("rect", { class: state, x, width: width - x, height: 1 });
-  });
+    segments.push(svg("rect", { class: state, x, width: width - x, height: 1 }));
+  }
   return svg(
     "svg",
     { class: "bar", viewBox: `0 0 ${width || 1} 1`, preserveAspectRatio: "none", role: "img" },
@@ -36,7 +40,10 @@ export function rateBar(counts) {
   return h("span", { class: "rate" }, bar(counts), rate, leftNote(counts));
 }
 
-/** A bare "3 left" would read as "3 remaining". @param {{ left: number }} counts */
+/**
+ * Says how many edges have left the version's list. A bare "3 left" would read as "3 remaining".
+ * @param {{ left: number }} counts
+ */
 export function leftNote({ left }) {
   return left > 0 && h("span", { class: "muted left" }, `${count(left)} left the list`);
 }
@@ -55,8 +62,13 @@ export function legend(states) {
   );
 }
 
-/** A count that draws the eye, and leads to its list, only when it is not zero. @param {number} edges @param {string} tone @param {string} list */
-export function tally(edges, tone, list) {
+/**
+ * A count of edges that links to their `list`. A zero is muted, and has no link.
+ * @param {number} edges
+ * @param {string} tone
+ * @param {string} list
+ */
+export function countLink(edges, tone, list) {
   return edges > 0
     ? h("a", { class: `count ${tone}`, href: list }, count(edges))
     : h("span", { class: "muted" }, "0");

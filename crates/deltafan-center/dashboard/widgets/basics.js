@@ -9,6 +9,9 @@ import { href, hrefWith } from "../route.js";
 
 /** @typedef {"good" | "bad" | "warn" | "info" | "plain"} Tone */
 
+const TYPING_PAUSE_MS = 200;
+let typingTimer = 0;
+
 /** @type {Record<string, Tone>} */
 const TONES = {
   acked: "good",
@@ -109,7 +112,7 @@ export function ago(time) {
   return time === null ? muted("–") : h("time", { datetime: time, title: time }, age(time));
 }
 
-/** Ages go on even while nothing refreshes them. */
+/** Keeps texts such as "3 s ago" right, even on a page that is not refreshed. */
 export function updateAges() {
   for (const time of document.querySelectorAll("time")) {
     const text = age(time.dateTime);
@@ -117,7 +120,12 @@ export function updateAges() {
   }
 }
 
-/** If its action fails, the cause appears beside it. @param {string} text @param {() => unknown} act @param {string} [look] */
+/**
+ * A button that runs `act`. If that fails, the cause appears beside the button.
+ * @param {string} text
+ * @param {() => unknown} act
+ * @param {string} [look]
+ */
 export function button(text, act, look) {
   /** @param {Event} event */
   const run = async ({ target }) => {
@@ -132,7 +140,10 @@ export function button(text, act, look) {
   return h("button", { type: "button", class: look, onclick: (event) => void run(event) }, text);
 }
 
-/** Takes over an event of a form, and gives the form's fields. @param {Event} event */
+/**
+ * Prevents the default action of a form's event, and returns the form's fields.
+ * @param {Event} event
+ */
 export function formValues(event) {
   event.preventDefault();
   const form = /** @type {HTMLFormElement} */ (event.currentTarget);
@@ -211,6 +222,3 @@ export function filterBox(route, parameter, label) {
     },
   });
 }
-
-const TYPING_PAUSE_MS = 200;
-let typingTimer = 0;

@@ -1,3 +1,4 @@
+/** The dialog that asks before a command is sent. */
 /** @import { Child } from "../dom.js" */
 import { messageOf, Refusal } from "../api.js";
 import { h } from "../dom.js";
@@ -6,13 +7,13 @@ const DOUBT =
   "The center did not say whether this happened. Try again to find out: it cannot happen twice.";
 
 /**
- * Asks before acting. The dialog cannot be closed while the center has the command, and stays open,
- * with the cause, if that refuses.
+ * Asks before acting. The dialog cannot be closed while it waits for the center. If the center
+ * refuses, the dialog stays open and shows the cause.
  * @param {object} question
  * @param {string} question.title
  * @param {Child} [question.consequence]
  * @param {Child} [question.details] Warnings and the like, below the consequence.
- * @param {string} [question.verb] Without it and `act`, the dialog only tells.
+ * @param {string} [question.verb] Without this and `act`, the dialog only informs.
  * @param {boolean} [question.danger]
  * @param {{ label: string, required?: boolean }} [question.field] Offers a box for one line of text.
  * @param {(text: string, idempotencyKey: string) => unknown} [question.act]
@@ -30,7 +31,7 @@ export function confirm({ title, consequence, details, verb, danger, field, act 
   const proceed = h("button", { type: "submit", class: danger ? "danger" : "primary" }, verb);
   const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-  /** Whether an attempt went unanswered, and nothing since has told what became of it. */
+  /** Whether an attempt got no reply, and no later one has told what became of it. */
   let isInDoubt = false;
 
   /** @param {boolean} isBusy */
@@ -50,7 +51,8 @@ export function confirm({ title, consequence, details, verb, danger, field, act 
       dialog.close();
     } catch (thrown) {
       isInDoubt =
-        thrown instanceof Refusal && (thrown.isDoubtful || (isInDoubt && thrown.isPremature));
+        thrown instanceof Refusal &&
+        (thrown.mayHaveHappened || (isInDoubt && thrown.isBeforeHandling));
       problem.append(h("span", { class: "said" }, isInDoubt ? DOUBT : messageOf(thrown)));
       setBusy(false);
       cancel.focus();
@@ -83,7 +85,7 @@ export function confirm({ title, consequence, details, verb, danger, field, act 
   dialog.showModal();
 }
 
-/** Withdraws a question. One that has been answered stays until its outcome is known. */
+/** Closes any open dialog, except one that is waiting for the center. */
 export function closeQuestion() {
   for (const dialog of document.querySelectorAll("dialog")) {
     if (dialog.ariaBusy !== "true") dialog.close();

@@ -4,6 +4,7 @@ import { h, svg } from "../dom.js";
 import { count, duration, plural } from "../format.js";
 import { card, empty } from "./basics.js";
 
+/** The round durations from which a linear axis picks the distance between its ticks. */
 const TICKS_MS = [
   0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 6e4, 12e4, 3e5, 6e5,
   18e5, 36e5, 72e5, 216e5, 864e5, 6048e5, 2592e6,

@@ -15,7 +15,10 @@ import { onDemand, saveFile } from "./loading.js";
 
 const LINES_AT_ONCE = 400;
 const LARGEST_COMPARED_BYTES = 32 << 20;
-/** A stretch of a line that is longer than this is folded, but for its ends. */
+/**
+ * A stretch of a line is folded if it has more characters than `same` or `changed`, whichever it
+ * is. `keep` characters stay visible at each end.
+ */
 const FOLD = { same: 240, changed: 4000, keep: 80 };
 const WORDS = /[\p{L}\p{N}_]+|[^]/gu;
 
@@ -36,15 +39,13 @@ export function keyDiff(diff, { read, isSecret, readsAtOnce, actions }) {
     if (Math.max(...sizes) > LARGEST_COMPARED_BYTES) {
       return remark("Too large to compare in a browser.", ...downloads(diff, read));
     }
+    const isConcealed = Boolean(isSecret || hidden);
+    const whyUnlessSecret = hidden ? "It holds a private key." : "Not loaded.";
     return onDemand({
-      why: isSecret
-        ? "Secret: reading it is recorded as an event."
-        : hidden
-          ? "It holds a private key."
-          : "Not loaded.",
-      verb: isSecret || hidden ? "Reveal and compare" : "Load and compare",
+      why: isSecret ? "Secret: reading it is recorded as an event." : whyUnlessSecret,
+      verb: isConcealed ? "Reveal and compare" : "Load and compare",
       atOnce: readsAtOnce,
-      load: () => compareValues(diff, read, Boolean(isSecret || hidden)),
+      load: () => compareValues(diff, read, { isRevealed: isConcealed }),
     });
   };
   const facts = muted(sizes.map(bytes).join(" → "));
@@ -63,14 +64,18 @@ export function keyDiff(diff, { read, isSecret, readsAtOnce, actions }) {
   );
 }
 
-/** @param {KeyDiff} diff @param {Reader} read @param {boolean} isRevealed */
-async function compareValues(diff, read, isRevealed) {
+/**
+ * @param {KeyDiff} diff @param {Reader} read
+ * @param {{ isRevealed: boolean }} options Whether the person has already asked to see a secret.
+ */
+async function compareValues(diff, read, { isRevealed }) {
   const nothing = new Uint8Array();
   const [old, now] = await Promise.all([
     diff.old_bytes === null ? nothing : read("old"),
     diff.new_bytes === null ? nothing : read("new"),
   ]);
-  const [oldText, newText] = [toText(old), toText(now)];
+  const oldText = toText(old);
+  const newText = toText(now);
   if (oldText === null || newText === null) {
     return remark("Binary, so there are no lines to compare.", ...downloads(diff, read));
   }
@@ -97,7 +102,8 @@ function remark(...body) {
 /** @param {Line[]} lines */
 function lineList(lines) {
   const partners = pairUp(lines);
-  const [list, more] = [h("pre"), h("p", { class: "muted inline" })];
+  const list = h("pre");
+  const more = h("p", { class: "muted inline" });
   const showMore = () => {
     const from = list.childElementCount;
     const next = lines.slice(from, from + LINES_AT_ONCE);
@@ -119,7 +125,11 @@ function pairUp(lines) {
   let removed = [];
   let added = 0;
   for (const line of lines) {
-    if (line.sign === " " || (line.sign === "-" && added > 0)) [removed, added] = [[], 0];
+    const endsChange = line.sign === " " || (line.sign === "-" && added > 0);
+    if (endsChange) {
+      removed = [];
+      added = 0;
+    }
     if (line.sign === "-") removed.push(line);
     const partner = line.sign === "+" && removed[added++];
     if (partner) partners.set(line, partner).set(partner, line);
@@ -139,8 +149,10 @@ function drawLine({ sign, text }, partner) {
   if (!partner)
     return h(tag, {}, sign, folded(trim(text), sign === " " ? FOLD.same : FOLD.changed));
 
-  const [own, other] = [text, partner.text].map((line) => trim(line).match(WORDS) ?? []);
-  const [old = [], now = []] = sign === "-" ? [own, other] : [other, own];
+  /** @param {string} line */
+  const wordsOf = (line) => trim(line).match(WORDS) ?? [];
+  const old = wordsOf(sign === "-" ? text : partner.text);
+  const now = wordsOf(sign === "-" ? partner.text : text);
   const pieces = compare(old, now).flatMap(({ removed, added, same }) => {
     const changed = (sign === "-" ? removed : added).join("");
     const mark = changed !== "" && h("mark", {}, folded(changed, FOLD.changed));

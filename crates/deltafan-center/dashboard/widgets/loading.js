@@ -1,4 +1,4 @@
-/** Values, which reach the page only when they are wanted, and leave it as files. */
+/** Loading a value only when it is asked for, and saving one as a file. */
 import { messageOf } from "../api.js";
 import { h } from "../dom.js";
 import { button, muted } from "./basics.js";

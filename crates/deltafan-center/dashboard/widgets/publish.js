@@ -11,13 +11,18 @@ import { confirm } from "./confirm.js";
 
 /** @typedef {ChannelInfo & Settings} Channel */
 
-/** @param {Context} context @param {Channel} info @param {Draft} draft @param {boolean} isStale */
-export function publishCard(context, info, draft, isStale) {
+/**
+ * @param {Context} context @param {Channel} info @param {Draft} draft
+ * @param {{ isStale: boolean }} options Whether the channel has a newer version than the draft's base.
+ */
+export function publishCard(context, info, draft, { isStale }) {
   const problem = h("p", { class: "notice bad", role: "alert" });
   const submit = h("button", { type: "submit", class: "primary", disabled: isStale }, "Publish…");
   const plan = planFields(draft.release);
   const showPlan = () => {
-    plan.toggleAttribute("disabled", (plan.hidden = draft.release.how !== "waves"));
+    const isUnused = draft.release.how !== "waves";
+    plan.hidden = isUnused;
+    plan.toggleAttribute("disabled", isUnused);
   };
   const how = howChoices(context, info, draft);
   showPlan();
@@ -63,7 +68,8 @@ function howChoices({ role }, { rollout_policy: policy, enforce_policy }, draft)
     now: maySkip && `To every edge at once${policy ? ", skipping the policy" : ""}`,
     waves: maySkip && "In waves of my own",
   }).filter(([, words]) => words);
-  // "At once" for want of a policy is no choice to skip one that was set later.
+  // If "at once" was chosen while there was no policy, that was not a choice to skip one that was
+  // set later.
   const isOutdated = draft.release.how === "now" && policy && !draft.release.sawPolicy;
   draft.release = { ...draft.release, sawPolicy: Boolean(policy) };
   if (isOutdated || !choices.some(([value]) => value === draft.release.how)) {
@@ -122,13 +128,17 @@ function requestOf({ rollout_policy }, { changes, base, release }) {
     if_version: base,
     message: release.note.trim() || undefined,
     rollout: release.how === "waves" ? rollout : undefined,
-    // A policy that was set after this page was read is not one that the person chose to skip.
+    // Only a policy that this page has shown is skipped, and not one that was set since.
     now: release.how === "now" && rollout_policy !== null,
     refuse_mass_delete: true,
   };
 }
 
-/** Repeats the form's choices, which may have been made long before. @param {Channel} info @param {Release} release */
+/**
+ * Repeats the form's choices in the dialog, since they may have been made long before.
+ * @param {Channel} info
+ * @param {Release} release
+ */
 function choiceNotices({ deleted, rollout_policy: policy }, release) {
   const note = release.note.trim();
   const verb = release.how === "now" ? "skips" : "takes the place of";
@@ -150,8 +160,12 @@ async function ask({ api, refresh }, info, draft, form) {
   const request = { ...requestOf(info, draft), allow_mass_delete: false, allow_growth: false };
   /** @type {string[]} */
   const warnings = [];
-  /** A guard becomes a warning, which the person may overrule. @returns {Promise<DryRun | null>} */
-  const rehearse = () =>
+  /**
+   * If a guard refuses, notes a warning that the person may overrule, and tries again without that
+   * guard. Returns null if someone has published meanwhile.
+   * @returns {Promise<DryRun | null>}
+   */
+  const dryRun = () =>
     api.command(channel, "dry-run", request).catch((/** @type {unknown} */ thrown) => {
       const code = thrown instanceof Refusal && thrown.code;
       const flag = code === "mass_delete" ? "allow_mass_delete" : "allow_growth";
@@ -160,9 +174,9 @@ async function ask({ api, refresh }, info, draft, form) {
       }
       request[flag] = true;
       warnings.push(messageOf(thrown).replace(/; if that is meant.*/, "."));
-      return rehearse();
+      return dryRun();
     });
-  const forecast = await rehearse();
+  const forecast = await dryRun();
   if (!form.isConnected) return;
   if (forecast === null) {
     refresh();

@@ -1,3 +1,4 @@
+/** The reasons that edges gave for rejecting a version. */
 /** @import { Reason } from "../api-types.js" */
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";

@@ -1,3 +1,4 @@
+/** A rollout's waves, and the buttons that promote or abort it. */
 /** @import { Rollout, RolloutState, WaveProgress } from "../api-types.js" */
 /** @import { Context } from "../live.js" */
 import { h } from "../dom.js";
@@ -138,7 +139,11 @@ function commands({ api, refresh }, rollout) {
   ];
 }
 
-/** Who would really get the version. That is not always the plan's next wave, which may add nobody. @param {Rollout} rollout */
+/**
+ * Says which edges a promote would reach. They are not always those of the plan's next wave, since
+ * a wave that adds nobody is skipped.
+ * @param {Rollout} rollout
+ */
 function effectOfPromoting({ wave, waves, next_wave: next }) {
   if (next === null) return null;
   const opened = next.wave === null ? undefined : waves[next.wave];

@@ -1,3 +1,4 @@
+/** Tables, and the links that page through them. */
 /** @import { Child } from "../dom.js" */
 /** @import { Route } from "../route.js" */
 import { h } from "../dom.js";
@@ -6,8 +7,12 @@ import { empty } from "./basics.js";
 
 /** However large the fleet, a page draws no more rows than this. */
 export const PAGE_ROWS = 50;
-const MOST_TURNED_PAGES = 200;
-/** The API's cursors only lead on, so this holds the address before each that a pager has offered. @type {Map<string, string>} */
+const MAX_TURNED_PAGES = 200;
+/**
+ * The API only pages forward. So for each next page that a pager has offered, this holds the
+ * address of the page before it.
+ * @type {Map<string, string>}
+ */
 const pagesBefore = new Map();
 
 /**
@@ -45,12 +50,12 @@ export function table(rows, { key, columns, whenEmpty }) {
 export function pager(route, parameter, next) {
   const onFirst = route.query[parameter] === undefined;
   if (onFirst && next === null) return null;
-  /** @param {string | number | null | undefined} cursor */
-  const address = (cursor) => hrefWith(route, { [parameter]: cursor });
+  /** @param {string | number | null | undefined} start */
+  const address = (start) => hrefWith(route, { [parameter]: start });
   const here = address(route.query[parameter]);
   const previous = onFirst ? undefined : pagesBefore.get(here);
   if (next !== null) pagesBefore.set(address(next), here);
-  for (const oldest of [...pagesBefore.keys()].slice(0, -MOST_TURNED_PAGES)) {
+  for (const oldest of [...pagesBefore.keys()].slice(0, -MAX_TURNED_PAGES)) {
     pagesBefore.delete(oldest);
   }
   /** @param {string} text @param {string} href */

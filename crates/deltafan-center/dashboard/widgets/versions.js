@@ -6,7 +6,7 @@ import { nullIf } from "../api.js";
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { href } from "../route.js";
-import { rateBar, tally } from "./bar.js";
+import { countLink, rateBar } from "./bar.js";
 import { ago, badge, notice } from "./basics.js";
 import { confirm } from "./confirm.js";
 import { onDemand } from "./loading.js";
@@ -75,7 +75,7 @@ export function versionTable(context, info, versions) {
 /** @param {string} channel @param {VersionInfo} version */
 function failures(channel, { version, counts, reasons: [commonest] }) {
   const list = href(["channels", channel, "edges"], { state: "failed", version });
-  return h("span", { title: commonest?.reason }, tally(counts.failed, "bad", list));
+  return h("span", { title: commonest?.reason }, countLink(counts.failed, "bad", list));
 }
 
 /** @param {VersionInfo} version */
