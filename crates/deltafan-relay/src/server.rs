@@ -29,7 +29,7 @@ use crate::{
     connections::Connections,
     downstream::{BindError, Downstream},
     gateways,
-    http::{Entrance, Front, accept_connections},
+    http::{Entrance, Frontend, GatewayPort, accept_connections},
     name::own_name,
     replication::{HistoryLimits, ParentSettings, Replication, ReplicationSettings},
     state::RelayState,
@@ -119,7 +119,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     let workers = Workers((0..state.config.shards()).map(spawn).collect::<io::Result<_>>()?);
 
     let (question_sender, questions) = mpsc::channel(QUEUED_QUESTIONS);
-    let front = Front::new(
+    let frontend = Frontend::new(
         Arc::clone(&state),
         workers.clone(),
         question_sender,
@@ -146,7 +146,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         if let (Some(tls), Protocol::NacosGrpc) = (&mut tls, protocol) {
             Arc::make_mut(tls).alpn_protocols = vec![b"h2".to_vec()];
         }
-        let gateway = Some((Arc::clone(&gateways), protocol));
+        let gateway = Some(GatewayPort { gateways: Arc::clone(&gateways), protocol });
         entrances.push(Entrance { listener, tls: tls.map(Into::into), gateway });
     }
 
@@ -154,7 +154,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         (!gateway_addresses.is_empty()).then(|| tokio::spawn(async move { gateways.review().await }));
     let upstream = tokio::spawn(upstream.run(interests, questions, stop_upstream.clone()));
     let listening =
-        tokio::spawn(accept_connections(entrances, Arc::new(front), connections, max_overflow as usize));
+        tokio::spawn(accept_connections(entrances, Arc::new(frontend), connections, max_overflow as usize));
     Ok(Relay {
         address,
         gateway_addresses,

@@ -52,7 +52,8 @@ impl RelayState {
         let metrics = Metrics::new();
         Self {
             encodings: Encodings::new(
-                (Arc::clone(&blobs.stores), blobs.outgoing.clone()),
+                Arc::clone(&blobs.stores),
+                blobs.outgoing.clone(),
                 metrics.updates_encoded.clone(),
                 metrics.snapshots_encoded.clone(),
             ),

@@ -14,15 +14,22 @@ use crate::{blobs::NoBlock, fanout::Difference, state::RelayState, wire::Format}
 
 pub(super) async fn respond(
     query: &Query<'_>,
-    (channel, blob): (&ChannelName, ValueHash),
+    channel: &ChannelName,
+    blob: ValueHash,
     key: &UpdateKey,
     state: &RelayState,
 ) -> Result<Response, HttpError> {
-    let (base, offset) = (optional("base", &query.base)?, optional("offset", &query.offset)?.unwrap_or(0));
-    let update = optional("since", &query.since)?.zip(optional("version", &query.version)?);
+    let base = optional("base", &query.base)?;
+    let offset = optional("offset", &query.offset)?.unwrap_or(0);
+    let since = optional("since", &query.since)?;
+    let version = optional("version", &query.version)?;
     let is_held = state.blobs.stores.get(channel).is_some_and(|store| store.find(blob).is_some());
-    // A balancer may have brought the request here, or the relay has restarted since it sent the update.
-    if let Some(difference) = update.filter(|_| !is_held).and_then(|update| find(channel, update, key, state))
+    // The blob may be the pack of an update that another relay sent, or that this one sent before a restart.
+    // Encoding that update makes the pack again.
+    if !is_held
+        && let Some(since) = since
+        && let Some(version) = version
+        && let Some(difference) = find_update(channel, since, version, key, state)
     {
         state.encodings.of(&difference, Format::PackedBody, Instant::now()).finished().await;
     }
@@ -40,14 +47,17 @@ pub(super) async fn respond(
     }
 }
 
-/// Only who was sent the update knows the hash of its pack, so anyone may have the pack made.
-fn find(
+/// Finds the update between two versions. Any edge may have its pack made, because only an edge that was sent
+/// the update knows the hash by which to fetch the pack.
+fn find_update(
     channel: &ChannelName,
-    (from, to): (Version, Version),
+    from: Version,
+    to: Version,
     key: &UpdateKey,
     state: &RelayState,
 ) -> Option<Difference> {
     let view = state.views.get(channel)?;
     let from = if from.is_zero() { None } else { Some(view.find(from).filter(|_| from < to)?) };
-    Difference::signed_by(key, from, &view.find(to).cloned().or_else(|| state.fallbacks.find(channel, to))?)
+    let to = view.find(to).cloned().or_else(|| state.fallbacks.find(channel, to))?;
+    Difference::signed_by(key, from, &to)
 }

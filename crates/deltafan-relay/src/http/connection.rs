@@ -20,15 +20,15 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{Client, Front, Outcome, routes};
+use super::{Client, Frontend, Handled, routes};
 use crate::{
     flag::Flag,
     worker::{Command, Handover, Opening, Socket},
 };
 
-/// For the TLS handshake, and again for the first request.
+/// The time allowed for the TLS handshake, and again for the first request.
 pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
-/// For each later request, and so for a connection that is kept alive between polls.
+/// The time allowed for each later request, which is how long a connection is kept alive between polls.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// How long a request may still take once its client has stopped sending.
 const HALF_CLOSED_GRACE: Duration = Duration::from_secs(10);
@@ -42,15 +42,15 @@ const MAX_UNSENT_BYTES: u32 = 128 << 10;
 const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[cfg(target_os = "linux")]
-pub(super) fn tune(tcp: &TcpStream, front: &Front) {
+pub(super) fn tune(tcp: &TcpStream, frontend: &Frontend) {
     let socket = socket2::SockRef::from(tcp);
     let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
-    let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.state.config.stall_timeout)));
+    let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(frontend.state.config.stall_timeout)));
 }
 
-pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<Front>, client: Client) {
+pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, frontend: Arc<Frontend>, client: Client) {
     let handover = match tls {
-        None => respond(tcp, &front, client, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
+        None => respond(tcp, &frontend, client, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
         // Boxed, so that plain connections do not carry the room for TLS.
         Some(tls) => {
             Box::pin(async {
@@ -59,14 +59,14 @@ pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<F
                     let (tcp, tls) = stream.into_inner();
                     Ok(Socket::new(tcp.into_std()?, Some(tls)))
                 };
-                respond(stream, &front, client, into_socket).await
+                respond(stream, &frontend, client, into_socket).await
             })
             .await
         }
     };
     match handover {
         Ok(Some(handover)) => {
-            let worker = front.workers.of(&handover.opening.identity);
+            let worker = frontend.workers.of(&handover.opening.identity);
             // A worker that has stopped drops the connection, which is all that is left to do.
             let _ = worker.send(Command::Stream(handover)).await;
         }
@@ -79,24 +79,28 @@ pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<F
 /// taken back, and hyper's buffers are freed.
 async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
     io: Io,
-    front: &Front,
+    frontend: &Frontend,
     client: Client,
     into_socket: impl FnOnce(Io) -> io::Result<Socket>,
 ) -> io::Result<Option<Box<Handover>>> {
-    let (opening, asked) = (&Mutex::new(None::<Box<Opening>>), &Flag::default());
+    // The service runs inside hyper's connection, and tells the loop below about its requests through these.
+    let opening = &Mutex::new(None::<Box<Opening>>);
+    let has_had_request = &Flag::default();
     let io = Watched::new(io);
-    let (sender, watched) = (&client, &io);
+    let watched = &io;
+    let sender = &client;
     let service = service_fn(move |request| async move {
-        asked.set(true);
-        let outcome = tokio::select! {
+        has_had_request.set(true);
+        let handled = tokio::select! {
             biased;
-            outcome = routes::handle(request, front, sender) => outcome,
+            handled = routes::handle(request, frontend, sender) => handled,
             error = watched.abandoned(HALF_CLOSED_GRACE, || sender.stopped_sending.notify_one()) => return Err(error),
         };
-        match outcome {
-            Outcome::Response(response) => return Ok(response),
-            Outcome::Stream(stream) => *opening.lock() = Some(stream),
+        match handled {
+            Handled::Response(response) => return Ok(response),
+            Handled::Stream(stream) => *opening.lock() = Some(stream),
         }
+        // Hyper must write nothing, so this request never finishes. The connection is taken apart instead.
         pending().await
     });
     let mut connection = http1::Builder::new()
@@ -105,20 +109,27 @@ async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
         .half_close(true)
         .max_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(watched), service);
-    let mut first_request = pin!(sleep(OPENING_TIMEOUT));
+    let mut first_request_deadline = pin!(sleep(OPENING_TIMEOUT));
     let stream = poll_fn(|context| {
         if let Poll::Ready(ended) = Pin::new(&mut connection).poll(context) {
             return Poll::Ready(ended.map(|()| None).map_err(io::Error::other));
         }
-        if !asked.get() && first_request.as_mut().poll(context).is_ready() {
+        if !has_had_request.get() && first_request_deadline.as_mut().poll(context).is_ready() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         opening.lock().take().map_or(Poll::Pending, |stream| Poll::Ready(Ok(Some(stream))))
     });
     let Some(opening) = stream.await? else { return Ok(None) };
-    let mut early = connection.into_parts().read_buf.to_vec();
+    let mut early_bytes = connection.into_parts().read_buf.to_vec();
     let (io, peeked) = io.into_inner();
-    early.extend(peeked);
-    let (socket, permit) = (into_socket(io)?, client.permit.into_inner());
-    Ok(Some(Box::new(Handover { opening: *opening, socket, early, permit, span: tracing::Span::current() })))
+    early_bytes.extend(peeked);
+    let socket = into_socket(io)?;
+    let permit = client.permit.into_inner();
+    Ok(Some(Box::new(Handover {
+        opening: *opening,
+        socket,
+        early_bytes,
+        permit,
+        span: tracing::Span::current(),
+    })))
 }

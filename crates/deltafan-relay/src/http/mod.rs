@@ -1,4 +1,7 @@
-//! The relay's HTTP side. Requests are served here; a stream's socket goes on to its worker.
+//! The relay's HTTP side. Requests are served here, but the socket of a stream is handed on to its worker.
+//!
+//! A connection passes through [`admission`], [`connection`] and [`routes`], and then reaches the module of
+//! its call.
 
 mod admission;
 mod answers;
@@ -6,6 +9,7 @@ mod blobs;
 mod codings;
 mod connection;
 mod gateway;
+mod headers;
 mod pull;
 mod query;
 mod questions;
@@ -20,7 +24,7 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-pub(crate) use admission::{Entrance, accept_connections};
+pub(crate) use admission::{Entrance, GatewayPort, accept_connections};
 use bytes::Bytes;
 use deltafan_link::quic::Traffic;
 use deltafan_server::metrics::Access;
@@ -40,21 +44,22 @@ use crate::{
 };
 
 type Request = http::Request<hyper::body::Incoming>;
-/// Only a long update is streamed.
+/// A response's body is whole, except for a long update, which is streamed.
 type Response = http::Response<Either<Full<Bytes>, StreamBody<BoxStream<'static, io::Result<Frame<Bytes>>>>>>;
 
 /// What every request may use.
-pub(crate) struct Front {
+pub(crate) struct Frontend {
     state: Arc<RelayState>,
     workers: Workers,
     questions: mpsc::Sender<Question>,
     link_traffic: Traffic,
     metrics_access: Access,
     public_cache_control: HeaderValue,
+    /// Numbers the pulls, so that each can tell its worker when it has ended.
     next_ticket: AtomicU64,
 }
 
-impl Front {
+impl Frontend {
     pub(crate) fn new(
         state: Arc<RelayState>,
         workers: Workers,
@@ -80,12 +85,13 @@ struct Client {
     permit: Mutex<Permit>,
     /// Set once a request has shown a good token, after which the connection is never evicted.
     trusted: Arc<Flag>,
-    /// Told when the client has closed its half of the connection, or all of it.
+    /// Notified when the client has closed its half of the connection, or all of it.
     stopped_sending: Notify,
 }
 
 /// What comes of a request that is not refused.
-enum Outcome {
+enum Handled {
     Response(Response),
+    /// The connection is to become a stream, and its worker writes the response.
     Stream(Box<Opening>),
 }

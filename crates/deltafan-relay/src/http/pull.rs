@@ -14,19 +14,20 @@ use tokio::{
 };
 
 use super::{
-    Client, Front, Response,
+    Client, Frontend, Response,
     query::{Query, optional},
-    reply, update,
+    reply,
+    update::{self, BodyForm},
 };
 use crate::{
-    fanout::{Delivery, Identity, Notice},
+    fanout::{Delivery, Identity, Notice, SubscriberKind},
     state::draining,
     worker::{Command, Inbox, Pull},
 };
 
 /// Proxies and balancers cut idle connections at 60 s.
 const LONGEST_WAIT: Duration = Duration::from_secs(55);
-/// How long even a plain pull waits for the relay to hear about its channel or version.
+/// How long a pull waits for the relay to learn of its channel or version, even if it asked for no wait.
 const CENTER_PATIENCE: Duration = Duration::from_secs(25);
 
 pub(super) async fn respond(
@@ -35,10 +36,10 @@ pub(super) async fn respond(
     channel: ChannelName,
     identity: Identity,
     claims: &Claims,
-    front: &Front,
+    frontend: &Frontend,
     client: &Client,
 ) -> Result<Response, HttpError> {
-    front.state.metrics.pulls.inc();
+    frontend.state.metrics.pulls.inc();
     let subscribe = query.subscribe(channel)?;
     let wait = match optional::<f64>("wait", &query.wait)? {
         None => Duration::ZERO,
@@ -46,22 +47,24 @@ pub(super) async fn respond(
         Some(_) => return Err(HttpError::bad_request("bad_query", "wait: give a number of seconds, from 0")),
     };
     let acked = optional("acked", &query.acked)?.map(Answer::ack);
-    if identity.edge.is_none() && wait.is_zero() && is_current(&subscribe, front) {
+    // The shard keeps no record of an observer, so one that is up to date and will not wait needs no worker.
+    if identity.edge.is_none() && wait.is_zero() && is_current(&subscribe, frontend) {
         return Ok(reply::empty(StatusCode::NOT_MODIFIED));
     }
-    // Boxed, so that the many polls that end above do not pay for the room that these need.
+    // The rest is boxed, so that the many polls that end above do not pay for the size of its future.
     Box::pin(async {
-        let packs = query.takes_packs()?;
+        let form = BodyForm::asked_by(query)?;
         let takes_audits = optional("audits", &query.audits)?.unwrap_or(false) && !wait.is_zero();
-        let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front, client).await?
+        let kind = if takes_audits { SubscriberKind::AuditedPull } else { SubscriberKind::Pull };
+        let Some(delivery) = ask_shard(identity, subscribe, acked, kind, wait, frontend, client).await?
         else {
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
         };
         // The token may have lapsed during the wait.
-        front.state.verifier.recheck(claims, front.state.clock.now())?;
+        frontend.state.verifier.recheck(claims, frontend.state.clock.now())?;
         Ok(match delivery {
             Delivery::Update(difference) => {
-                update::respond(&front.state, &difference, packs, &request.headers).await?
+                update::respond(&frontend.state, &difference, form, &request.headers).await?
             }
             Delivery::Notice(audit) => reply::json(serde_json::json!(audit.to_message())),
         })
@@ -69,9 +72,9 @@ pub(super) async fn respond(
     .await
 }
 
-fn is_current(subscribe: &Subscribe, front: &Front) -> bool {
+fn is_current(subscribe: &Subscribe, frontend: &Frontend) -> bool {
     let stable =
-        front.state.views.get(&subscribe.channel).and_then(|view| Some(view.stable.as_ref()?.position()));
+        frontend.state.views.get(&subscribe.channel).and_then(|view| Some(view.stable.as_ref()?.position()));
     stable.is_some_and(|stable| {
         !subscribe.snapshot
             && subscribe.version == stable.version
@@ -79,43 +82,45 @@ fn is_current(subscribe: &Subscribe, front: &Front) -> bool {
     })
 }
 
-/// An update or an audit; `None` if there is neither within `wait`.
+/// Returns an update or an audit, or `None` if neither comes within `wait`.
 async fn ask_shard(
     identity: Identity,
     subscribe: Subscribe,
     acked: Option<Answer>,
-    takes_audits: bool,
+    kind: SubscriberKind,
     wait: Duration,
-    front: &Front,
+    frontend: &Frontend,
     client: &Client,
 ) -> Result<Option<Delivery>, HttpError> {
-    let (started, worker) = (Instant::now(), front.workers.of(&identity));
-    let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
+    let started = Instant::now();
+    let worker = frontend.workers.of(&identity);
+    let ticket = frontend.next_ticket.fetch_add(1, Ordering::Relaxed);
+    // The worker sends at most a `current` notice, and the delivery that ends the pull.
     let (deliveries, mut delivered) = mpsc::channel(2);
-    let pull = Pull { ticket, identity, subscribe, acked, takes_audits, deliveries };
+    let pull = Pull { ticket, identity, subscribe, acked, kind, deliveries };
     worker.send(Command::Pull(Box::new(pull))).await.map_err(|_| draining())?;
-    let _ends = EndPull { worker, ticket };
+    let _end_on_drop = EndPull { worker, ticket };
 
-    let mut current = false;
+    let mut is_up_to_date = false;
     loop {
-        if current && wait.is_zero() {
+        if is_up_to_date && wait.is_zero() {
             return Ok(None);
         }
-        let deadline = started + if current { wait } else { wait.max(CENTER_PATIENCE) };
+        let deadline = started + if is_up_to_date { wait } else { wait.max(CENTER_PATIENCE) };
         let next = tokio::select! {
             biased;
             next = timeout_at(deadline, delivered.recv()) => next,
-            // It has most likely gone. If not, an early end of the wait is still a right response.
-            () = client.stopped_sending.notified(), if current => return Ok(None),
+            // The client has most likely gone. If it has not, ending the wait early is still a correct response.
+            () = client.stopped_sending.notified(), if is_up_to_date => return Ok(None),
         };
         match next {
             Ok(Some(update @ Delivery::Update(_))) => return Ok(Some(update)),
             Ok(Some(Delivery::Notice(notice))) => match *notice {
                 Notice::Error(_, error) => return Err(reply::refusal(error)),
                 Notice::Audit(..) => return Ok(Some(Delivery::Notice(notice))),
-                _ => current = true,
+                _ => is_up_to_date = true,
             },
-            _ if current => return Ok(None),
+            _ if is_up_to_date => return Ok(None),
             Ok(None) => return Err(draining()),
             Err(_) => {
                 return Err(HttpError::unavailable(
@@ -127,7 +132,7 @@ async fn ask_shard(
     }
 }
 
-/// Tells the worker however the request ends, also when its client goes away.
+/// Tells the worker that the pull is over, however the request ends. That includes a client that goes away.
 struct EndPull<'a> {
     worker: &'a Inbox,
     ticket: u64,

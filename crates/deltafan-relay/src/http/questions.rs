@@ -1,4 +1,4 @@
-//! What edges ask over HTTP that only the center can tell.
+//! The calls of edges that only the center can reply to. The relay passes each one up its link.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,9 +12,10 @@ use serde_json::json;
 use tokio::{sync::oneshot, task::spawn_blocking, time::timeout};
 
 use super::{
-    Front, Response, answers,
+    Frontend, Response, answers,
     query::{Query, optional},
-    reply, update,
+    reply,
+    update::{self, BodyForm},
 };
 use crate::{
     fanout::{Difference, Identity},
@@ -25,10 +26,11 @@ use crate::{
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=128;
 
-/// The center's reply, unless it is away.
-async fn ask(front: &Front, message: impl FnOnce(u64) -> Up + Send + 'static) -> Option<Down> {
+/// Returns the center's reply, or `None` if the center is away or busy. `message` is given the number of the
+/// request.
+async fn ask(frontend: &Frontend, message: impl FnOnce(u64) -> Up + Send + 'static) -> Option<Down> {
     let (reply, replied) = oneshot::channel();
-    front.questions.try_send(Question { message: Box::new(message), reply }).ok()?;
+    frontend.questions.try_send(Question { message: Box::new(message), reply }).ok()?;
     timeout(REPLY_TIMEOUT, replied).await.ok()?.ok()
 }
 
@@ -39,58 +41,69 @@ fn center_is_away(what: &str) -> HttpError {
     )
 }
 
-fn required(edge: Option<EdgeId>) -> Result<EdgeId, HttpError> {
+fn require_edge(edge: Option<EdgeId>) -> Result<EdgeId, HttpError> {
     edge.ok_or_else(|| HttpError::bad_request("bad_query", "this call needs ?edge=ID"))
 }
 
+/// Tells an edge that has no cursor where the center's ledger has it.
 pub(super) async fn locate(
     channel: ChannelName,
     who: Identity,
-    front: &Front,
+    frontend: &Frontend,
 ) -> Result<Response, HttpError> {
-    let edge = required(who.edge)?;
-    match ask(front, |request| Up::Locate { request, channel, edge }).await {
+    let edge = require_edge(who.edge)?;
+    match ask(frontend, |request| Up::Locate { request, channel, edge }).await {
         Some(Down::Located { point: Some(point), .. }) => Ok(reply::json(json!(point))),
         _ => Err(center_is_away("knows how far this edge has come")),
     }
 }
 
+/// Tells an edge the newest version that the center has for it.
 pub(super) async fn newest(
     channel: ChannelName,
     who: Identity,
-    front: &Front,
+    frontend: &Frontend,
 ) -> Result<Response, HttpError> {
-    let (edge, labels) = (required(who.edge)?, who.profile.labels);
-    match ask(front, |request| Up::Newest { request, channel, edge, labels }).await {
+    let edge = require_edge(who.edge)?;
+    let labels = who.profile.labels;
+    match ask(frontend, |request| Up::Newest { request, channel, edge, labels }).await {
         Some(Down::Newest { version, .. }) => Ok(reply::json(json!({ "version": version }))),
         _ => Err(center_is_away("knows the newest version")),
     }
 }
 
+/// Gives an edge that has rejected a version the last one that the fleet accepted, as a snapshot.
 pub(super) async fn fall_back(
     request: &Parts,
     query: &Query<'_>,
-    (channel, who): (ChannelName, Identity),
-    front: &Front,
+    channel: ChannelName,
+    who: Identity,
+    frontend: &Frontend,
 ) -> Result<Response, HttpError> {
-    let state = &front.state;
+    let state = &frontend.state;
     let rejected: Version = optional("version", &query.version)?.ok_or_else(|| {
         HttpError::bad_request("bad_query", "give the version that was rejected as ?version=N")
     })?;
     let away = || center_is_away("knows which version the fleet accepted");
-    let held = state.views.get(&channel).and_then(|view| Some((view.stable.clone()?, view.newest_version())));
-    let (stable, newest) = held.ok_or_else(away)?;
+    let (stable, newest) = {
+        let view = state.views.get(&channel).ok_or_else(away)?;
+        (view.stable.clone().ok_or_else(away)?, view.newest_version())
+    };
     let edition = if rejected == stable.version() || rejected == newest {
-        let reply = state
-            .fallbacks
-            .get(&channel, rejected, ask_for_fallback(Arc::clone(&stable), rejected, front))
-            .await;
-        reply.or_else(|| (rejected > stable.version()).then_some(Some(stable))).ok_or_else(away)?
+        let ask_center = ask_for_fallback(Arc::clone(&stable), rejected, frontend);
+        match state.fallbacks.get(&channel, rejected, ask_center).await {
+            Some(fallback) => fallback,
+            // Without the center, an edge that rejected a candidate can still have the stable version.
+            None if rejected > stable.version() => Some(stable),
+            None => return Err(away()),
+        }
     } else {
         None
     };
     match edition.and_then(|edition| Difference::signed_by(&who.key, None, &edition)) {
-        Some(snapshot) => update::respond(state, &snapshot, query.takes_packs()?, &request.headers).await,
+        Some(snapshot) => {
+            update::respond(state, &snapshot, BodyForm::asked_by(query)?, &request.headers).await
+        }
         None => Ok(reply::refuse(&HttpError::not_found(
             code::NO_FALLBACK,
             "the fleet has accepted no version before that one in its place",
@@ -98,53 +111,61 @@ pub(super) async fn fall_back(
     }
 }
 
+/// Returns `None` if the center gave no usable reply, and `Some(None)` if it said that there is no fallback.
 async fn ask_for_fallback(
     stable: Arc<Edition>,
     rejected: Version,
-    front: &Front,
+    frontend: &Frontend,
 ) -> Option<Option<Arc<Edition>>> {
-    let (channel, base) = (stable.channel.clone(), stable.version());
+    let channel = stable.channel.clone();
+    let base = stable.version();
     let (position, changes) =
-        match ask(front, move |request| Up::FallBack { request, channel, rejected, base }).await? {
+        match ask(frontend, move |request| Up::FallBack { request, channel, rejected, base }).await? {
             Down::FellBack { fallback: Fallback::Found { position, changes }, .. } => (position, changes),
             Down::FellBack { fallback: Fallback::None, .. } => return Some(None),
             _ => return None,
         };
-    let (store, keys) = (front.state.blobs.stores.get(&stable.channel), front.state.verifier.keys());
+    let store = frontend.state.blobs.stores.get(&stable.channel);
+    let keys = frontend.state.verifier.keys();
     let build = move || {
-        // The blocks of a blob that is not here are asked of the center as edges need them.
+        // A blob that this relay lacks stays a name. Its blocks are fetched from the center as edges ask for
+        // them.
         let resolve = |value: Value| store.as_ref().and_then(|it| it.resolve(value.clone())).unwrap_or(value);
-        let content =
-            stable.content.apply(changes.into_iter().map(|it| Change { value: it.value.map(resolve), ..it }));
-        let edition = Edition::new(stable.channel.clone(), position, content, false);
-        edition.check(&keys).ok().map(|()| Some(Arc::new(edition)))
+        let changes = changes.into_iter().map(|change| Change { value: change.value.map(resolve), ..change });
+        let content = stable.content.apply(changes);
+        let is_deleted = false;
+        let edition = Edition::new(stable.channel.clone(), position, content, is_deleted);
+        edition.check(&keys).ok()?;
+        Some(Some(Arc::new(edition)))
     };
     spawn_blocking(build).await.ok()?
 }
 
-/// Renews a token. With a body it trades it, which may be allowed for one that no longer works.
+/// Renews a token. If the body holds a secret, the token is traded for another instead, which the center may
+/// allow even for a token that no longer works.
 pub(super) async fn renew(
     request: &Parts,
     query: &Query<'_>,
     body: Incoming,
-    front: &Front,
+    frontend: &Frontend,
 ) -> Result<Response, HttpError> {
     #[derive(Deserialize)]
     struct Body {
         secret: Option<String>,
     }
 
-    let (state, token) = (&*front.state, query.token(request).to_owned());
+    let state = &*frontend.state;
+    let token = query.token(request).to_owned();
     let claims = state.verifier.identify(Some(&token))?;
     claims.require_role(&[Role::Edge, Role::Enroll])?;
     let who = query.identity(&claims, state)?;
-    let body = answers::read(body, state.config.limits.max_edge_message).await?;
+    let body = answers::read_body(body, state.config.limits.max_edge_message).await?;
     let secret = serde_json::from_slice::<Body>(&body).ok().and_then(|body| body.secret);
     let trade = match secret {
         None if claims.role == Role::Edge => None,
         Some(secret) if SECRET_BYTES.contains(&secret.len()) => {
             let labels = optional("labels", &query.labels)?.unwrap_or_default();
-            Some(Trade { edge: required(who.edge.clone())?, labels, secret })
+            Some(Trade { edge: require_edge(who.edge.clone())?, labels, secret })
         }
         _ => {
             return Err(HttpError::bad_request(
@@ -158,7 +179,7 @@ pub(super) async fn renew(
     } else if !state.refusals.has_room(&claims) {
         return Err(center_is_away("trades tokens"));
     }
-    match ask(front, |request| Up::Renew { request, token, trade }).await {
+    match ask(frontend, |request| Up::Renew { request, token, trade }).await {
         Some(Down::Renewed { outcome: Renewal::Token(token), .. }) => {
             Ok(reply::json(json!({ "token": token })))
         }
@@ -166,12 +187,8 @@ pub(super) async fn renew(
             let (code, status) = status_of(&code);
             if !matches!(code, code::NO_SUCCESSOR | code::UNAVAILABLE) {
                 let is_spent = claims.role == Role::Enroll && code != code::ALREADY_ENROLLED;
-                state.refusals.report(
-                    &claims,
-                    who.edge.as_ref(),
-                    if is_spent { code::TOKEN_USED_UP } else { code },
-                    None,
-                );
+                let reported = if is_spent { code::TOKEN_USED_UP } else { code };
+                state.refusals.report(&claims, who.edge.as_ref(), reported, None);
             }
             Err(HttpError::new(status, code, message))
         }
@@ -179,6 +196,8 @@ pub(super) async fn renew(
     }
 }
 
+/// Finds the center's code among those that this relay knows, with its HTTP status. An unknown code becomes
+/// `unauthorized`.
 fn status_of(code: &str) -> (&'static str, StatusCode) {
     let known = [
         (code::TOKEN_REVOKED, StatusCode::UNAUTHORIZED),

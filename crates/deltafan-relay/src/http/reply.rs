@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use deltafan_server::HttpError;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
+use http::{HeaderValue, StatusCode, header};
 use http_body_util::{Either, Full};
 
 use super::Response;
@@ -30,7 +30,7 @@ pub(super) fn refuse(refusal: &HttpError) -> Response {
     refusal.response().map(Either::Left)
 }
 
-pub(super) fn full() -> HttpError {
+pub(super) fn relay_is_full() -> HttpError {
     let message = "this relay is at its limit of connections (--max-connections); use another";
     HttpError::unavailable("too_many_connections", message)
 }
@@ -45,8 +45,7 @@ pub(super) fn refusal(error: EdgeError) -> HttpError {
     HttpError::new(status, error.code(), error.to_string())
 }
 
-/// The items of a comma-separated header.
-pub(super) fn list(headers: &HeaderMap, name: header::HeaderName) -> impl Iterator<Item = &str> {
-    let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
-    values.flat_map(|value| value.split(',')).map(str::trim)
+/// Has the connection closed once `response` is sent.
+pub(super) fn close_after(response: &mut Response) {
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
 }

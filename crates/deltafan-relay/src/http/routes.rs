@@ -5,10 +5,11 @@ use deltafan_server::{HttpError, metrics, require_plain_body};
 use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
+use prometheus::IntCounter;
 use serde_json::json;
 
 use super::{
-    Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, questions, reply,
+    Client, Frontend, Handled, Request, Response, answers, blobs, pull, query::Query, questions, reply,
     snapshot, streams,
 };
 use crate::{connections::Usage, state::RelayState};
@@ -36,73 +37,90 @@ enum EdgeRoute {
     Blob(ChannelName, ValueHash),
 }
 
-pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> Outcome {
+impl EdgeRoute {
+    /// The channel that the path names.
+    fn channel(&self) -> Option<&ChannelName> {
+        match self {
+            Self::WebSocket => None,
+            Self::Events(channel)
+            | Self::Updates(channel)
+            | Self::Acks(channel)
+            | Self::Cursor(channel)
+            | Self::Newest(channel)
+            | Self::Fallback(channel)
+            | Self::Blob(channel, _) => Some(channel),
+        }
+    }
+}
+
+pub(super) async fn handle(request: Request, frontend: &Frontend, client: &Client) -> Handled {
     let (request, body) = request.into_parts();
-    let mut response = match dispatch(&request, body, front, client).await {
-        Ok(Outcome::Response(response)) => response,
+    let mut response = match dispatch(&request, body, frontend, client).await {
+        Ok(Handled::Response(response)) => response,
         Ok(stream) => return stream,
         Err(refusal) => {
-            front.state.count_refusal(&refusal);
+            frontend.state.count_refusal(&refusal);
             reply::refuse(&refusal)
         }
     };
     let headers = response.headers_mut();
-    // Any page may call the API, since tokens are never cookies. Metrics stay closed to pages.
+    // Any web page may call the API, since tokens are never cookies. The metrics stay closed to web pages.
     if request.uri.path().starts_with("/v1/") {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
         headers
             .insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("etag, deltafan-stale"));
     }
-    if front.state.stale.get() {
+    if frontend.state.stale.get() {
         headers.insert("deltafan-stale", HeaderValue::from_static("true"));
     }
-    if front.state.draining.get() || client.permit.lock().is_overflow() {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    if frontend.state.draining.get() || client.permit.lock().is_overflow() {
+        reply::close_after(&mut response);
     }
-    Outcome::Response(response)
+    Handled::Response(response)
 }
 
 async fn dispatch(
     request: &Parts,
     body: Incoming,
-    front: &Front,
+    frontend: &Frontend,
     client: &Client,
-) -> Result<Outcome, HttpError> {
-    let state = &*front.state;
+) -> Result<Handled, HttpError> {
+    let state = &*frontend.state;
     let route = Route::of(request.uri.path())?;
     if request.method == Method::OPTIONS {
-        return Ok(Outcome::Response(preflight()));
+        return Ok(Handled::Response(preflight()));
     }
     let allowed = route.methods();
     if !allowed.split(", ").any(|method| method == request.method) {
         let message = format!("this path takes {allowed}");
         let refusal = HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message);
-        return Ok(Outcome::Response(refuse_with(&refusal, &[(header::ALLOW, allowed)], state)));
+        return Ok(Handled::Response(refuse_with(&refusal, &[(header::ALLOW, allowed)], state)));
     }
     if request.method == Method::POST {
         require_plain_body(&request.headers)?;
     }
     if client.permit.lock().is_overflow() && !matches!(route, Route::Health | Route::Metrics) {
-        return refuse_overflow(&route, state).map(Outcome::Response);
+        return refuse_overflow(&route, state).map(Handled::Response);
     }
-    Ok(Outcome::Response(match route {
+    Ok(Handled::Response(match route {
         Route::Health => reply::json(json!({ "status": "ok" })),
         Route::Readiness => report_readiness(request, state)?,
-        Route::Metrics => render_metrics(request, front)?,
+        Route::Metrics => render_metrics(request, frontend)?,
         Route::Keys => {
-            state.require_ready().map(|()| reply::json(json!({ "keys": state.verifier.keys() })))?
+            state.require_ready()?;
+            reply::json(json!({ "keys": state.verifier.keys() }))
         }
         Route::Time => tell_time(state)?,
         Route::Snapshot(channel) => {
             state.require_ready()?;
             require_within_limit(&channel, state)?;
-            snapshot::respond(request, &channel, front).await?
+            snapshot::respond(request, &channel, frontend).await?
         }
         Route::Token => {
             state.require_ready()?;
-            Box::pin(questions::renew(request, &Query::of(request)?, body, front)).await?
+            Box::pin(questions::renew(request, &Query::of(request)?, body, frontend)).await?
         }
-        Route::Edge(route) => return dispatch_edge(route, request, body, front, client).await,
+        Route::Edge(route) => return dispatch_edge(route, request, body, frontend, client).await,
     }))
 }
 
@@ -110,14 +128,14 @@ async fn dispatch_edge(
     route: EdgeRoute,
     request: &Parts,
     body: Incoming,
-    front: &Front,
+    frontend: &Frontend,
     client: &Client,
-) -> Result<Outcome, HttpError> {
-    let state = &*front.state;
+) -> Result<Handled, HttpError> {
+    let state = &*frontend.state;
     match (state.require_ready(), &route) {
         // Browsers never retry an event stream that was refused.
         (Err(refusal), EdgeRoute::Events(_)) => {
-            return Ok(Outcome::Response(streams::come_back_later(&refusal)));
+            return Ok(Handled::Response(streams::come_back_later(&refusal)));
         }
         // A draining relay still wants the answers to what it has sent.
         (Err(_), EdgeRoute::Acks(_)) if state.trusting.get() => {}
@@ -125,20 +143,15 @@ async fn dispatch_edge(
     }
     let query = Query::of(request)?;
     let claims = query.claims(request, state, &[Role::Edge])?;
-    if let EdgeRoute::Events(channel)
-    | EdgeRoute::Updates(channel)
-    | EdgeRoute::Acks(channel)
-    | EdgeRoute::Cursor(channel)
-    | EdgeRoute::Newest(channel)
-    | EdgeRoute::Fallback(channel)
-    | EdgeRoute::Blob(channel, _) = &route
-    {
-        claims.require_channel(channel).inspect_err(|refusal| {
-            let subscriber =
-                query.edge().filter(|_| matches!(route, EdgeRoute::Events(_) | EdgeRoute::Updates(_)));
+    if let Some(channel) = route.channel() {
+        if let Err(refusal) = claims.require_channel(channel) {
+            let subscribes = matches!(route, EdgeRoute::Events(_) | EdgeRoute::Updates(_));
+            let subscriber = query.edge().filter(|_| subscribes);
             state.refusals.report(&claims, subscriber.as_ref(), refusal.code, Some(channel));
-        })?;
-        // A stream is told in its own way, since browsers never retry one that was refused.
+            return Err(refusal);
+        }
+        // An event stream learns of the limit from an error on the stream, since browsers never retry one
+        // that was refused.
         if !matches!(route, EdgeRoute::Events(_)) {
             require_within_limit(channel, state)?;
         }
@@ -147,41 +160,45 @@ async fn dispatch_edge(
     let span = tracing::Span::current();
     span.record("edge", identity.edge.as_ref().map(EdgeId::as_str)).record("token", identity.token.as_str());
     let is_download = matches!(route, EdgeRoute::Blob(..));
-    let counted = client
-        .permit
-        .lock()
-        .count_against(&mut identity.token, Usage { token_is_bound: identity.token_is_bound, is_download });
+    let usage = Usage { token_is_bound: identity.token_is_bound, is_download };
+    let counted = client.permit.lock().count_against(&mut identity.token, usage);
     client.trusted.set(counted.is_ok());
     if let Err(full) = counted {
-        return Ok(Outcome::Response(turn_away(&route, full.to_string(), state)));
+        return Ok(Handled::Response(turn_away(&route, full.to_string(), state)));
     }
-    let wishes = || streams::Wishes::of(&query, state);
+    let options = || streams::StreamOptions::of(&query, state);
     Ok(match route {
-        EdgeRoute::WebSocket => match streams::websocket(request, wishes()?, identity, claims) {
-            Ok(opening) => Outcome::Stream(opening),
-            Err(refusal) => Outcome::Response(refuse_with(&refusal, &streams::UPGRADE_OFFER, state)),
+        EdgeRoute::WebSocket => match streams::websocket(request, options()?, identity, claims) {
+            Ok(opening) => Handled::Stream(opening),
+            Err(refusal) => Handled::Response(refuse_with(&refusal, &streams::UPGRADE_HEADERS, state)),
         },
         EdgeRoute::Events(channel) => {
-            Outcome::Stream(streams::events(request, wishes()?, query.subscribe(channel)?, identity, claims))
+            Handled::Stream(streams::events(request, options()?, query.subscribe(channel)?, identity, claims))
         }
-        EdgeRoute::Updates(channel) => Outcome::Response(
-            pull::respond(request, &query, channel, identity, &claims, front, client).await?,
+        EdgeRoute::Updates(channel) => Handled::Response(
+            pull::respond(request, &query, channel, identity, &claims, frontend, client).await?,
         ),
-        EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
-        EdgeRoute::Cursor(channel) => Outcome::Response(questions::locate(channel, identity, front).await?),
-        EdgeRoute::Newest(channel) => Outcome::Response(questions::newest(channel, identity, front).await?),
-        EdgeRoute::Fallback(channel) => Outcome::Response(
-            Box::pin(questions::fall_back(request, &query, (channel, identity), front)).await?,
+        EdgeRoute::Acks(channel) => {
+            Handled::Response(answers::take(body, channel, identity, frontend).await?)
+        }
+        EdgeRoute::Cursor(channel) => {
+            Handled::Response(questions::locate(channel, identity, frontend).await?)
+        }
+        EdgeRoute::Newest(channel) => {
+            Handled::Response(questions::newest(channel, identity, frontend).await?)
+        }
+        EdgeRoute::Fallback(channel) => Handled::Response(
+            Box::pin(questions::fall_back(request, &query, channel, identity, frontend)).await?,
         ),
         EdgeRoute::Blob(channel, blob) => {
-            // Boxed, so that polls do not pay for its room.
-            let mut response =
-                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, state)).await?;
-            // An idle connection would keep another edge out. After a refusal, the next may reach another relay.
+            // This is boxed, so that polls do not pay for the size of its future.
+            let mut response = Box::pin(blobs::respond(&query, &channel, blob, &identity.key, state)).await?;
+            // On a crowded relay, an idle connection would keep another edge out. After a refusal, a new
+            // connection may reach another relay, which may have the blob.
             if client.permit.lock().is_crowded() || !response.status().is_success() {
-                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                reply::close_after(&mut response);
             }
-            Outcome::Response(response)
+            Handled::Response(response)
         }
     })
 }
@@ -194,12 +211,13 @@ fn turn_away(route: &EdgeRoute, message: String, state: &RelayState) -> Response
         EdgeRoute::Events(_) => streams::come_back_later(&refusal),
         _ => reply::refuse(&refusal),
     };
-    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    reply::close_after(&mut response);
     response
 }
 
+/// Refuses a request on a connection that found the relay full.
 fn refuse_overflow(route: &Route, state: &RelayState) -> Result<Response, HttpError> {
-    let refusal = reply::full();
+    let refusal = reply::relay_is_full();
     if !matches!(route, Route::Edge(EdgeRoute::Events(_))) {
         return Err(refusal);
     }
@@ -210,9 +228,9 @@ fn refuse_overflow(route: &Route, state: &RelayState) -> Result<Response, HttpEr
 fn refuse_with(refusal: &HttpError, headers: &[(HeaderName, &'static str)], state: &RelayState) -> Response {
     state.count_refusal(refusal);
     let mut response = reply::refuse(refusal);
-    response
-        .headers_mut()
-        .extend(headers.iter().map(|(name, value)| (name.clone(), HeaderValue::from_static(value))));
+    for (name, value) in headers {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
     response
 }
 
@@ -252,7 +270,7 @@ impl Route {
         }
     }
 
-    /// As the `Allow` header lists them.
+    /// The methods that the path takes, as the `Allow` header lists them.
     fn methods(&self) -> &'static str {
         match self {
             Self::Edge(EdgeRoute::Acks(_)) | Self::Token => "POST, OPTIONS",
@@ -262,7 +280,8 @@ impl Route {
     }
 }
 
-/// A relay without the center is ready, or an outage of the center would take every relay out of its balancer.
+/// A relay that has lost the center is still ready. Otherwise an outage of the center would take every relay
+/// out of its balancer.
 fn report_readiness(request: &Parts, state: &RelayState) -> Result<Response, HttpError> {
     state.require_ready()?;
     let is_current = state.linked.get() && !state.stale.get();
@@ -281,17 +300,17 @@ fn tell_time(state: &RelayState) -> Result<Response, HttpError> {
         HttpError::unavailable(code::UNAVAILABLE, message)
     })?;
     let mut response = reply::json(json!({ "now_ms": now_ms }));
-    // An edge asks beside each new stream, and must not hold a second connection for that.
-    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    // An edge asks for the time whenever it opens a stream, and must not keep a second connection for that.
+    reply::close_after(&mut response);
     Ok(response)
 }
 
 fn require_within_limit(channel: &ChannelName, state: &RelayState) -> Result<(), HttpError> {
     let limit = state.limit.read();
-    limit
-        .covers(channel)
-        .then_some(())
-        .ok_or_else(|| HttpError::unavailable(code::UNAVAILABLE, limit.refusal(channel)))
+    if !limit.covers(channel) {
+        return Err(HttpError::unavailable(code::UNAVAILABLE, limit.refusal(channel)));
+    }
+    Ok(())
 }
 
 fn preflight() -> Response {
@@ -308,10 +327,12 @@ fn preflight() -> Response {
     response
 }
 
-fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
-    let (state, own) = (&*front.state, &front.state.metrics);
-    if front.metrics_access.needs_token(request) {
-        // No token can be checked yet. This much an alert needs, and `/readyz` tells it to anyone.
+fn render_metrics(request: &Parts, frontend: &Frontend) -> Result<Response, HttpError> {
+    let state = &*frontend.state;
+    let own = &state.metrics;
+    if frontend.metrics_access.needs_token(request) {
+        // Without the center's keys, no token can be checked. The relay still says that it is not ready,
+        // because an alert needs that, and `/readyz` tells it to anyone.
         if !state.trusting.get() {
             return Ok(reply::with_body(metrics::CONTENT_TYPE, crate::metrics::NOT_READY));
         }
@@ -320,11 +341,9 @@ fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError>
     own.ready.set(state.require_ready().is_ok().into());
     own.center_up.set(state.linked.get().into());
     own.channels.set(state.views.len() as i64);
-    let traffic = &front.link_traffic;
-    for (counter, bytes) in
-        [(&own.link_sent_bytes, traffic.sent_bytes()), (&own.link_received_bytes, traffic.received_bytes())]
-    {
-        counter.inc_by(bytes.saturating_sub(counter.get()));
-    }
+    let traffic = &frontend.link_traffic;
+    let raise_to = |counter: &IntCounter, total: u64| counter.inc_by(total.saturating_sub(counter.get()));
+    raise_to(&own.link_sent_bytes, traffic.sent_bytes());
+    raise_to(&own.link_received_bytes, traffic.received_bytes());
     Ok(reply::with_body(metrics::CONTENT_TYPE, metrics::render(&own.registry)))
 }

@@ -8,27 +8,34 @@ use deltafan_core::protocol::{Subscribe, ToEdge};
 use deltafan_server::{HttpError, token::Claims};
 use http::{HeaderName, StatusCode, Version, header, request::Parts};
 
-use super::{Response, query::Query, reply};
+use super::{Response, headers, query::Query, reply};
 use crate::{
     fanout::{EdgeError, Identity},
     state::RelayState,
-    wire::{Framing, Shrinking, deflate, sse, websocket},
+    wire::{
+        Framing, Shrinking, StreamStyle, deflate,
+        sse::{self, Chunking},
+        websocket,
+    },
     worker::Opening,
 };
 
-/// What the refusal of a handshake says that this path takes.
-pub(super) const UPGRADE_OFFER: [(HeaderName, &str); 3] =
+/// The headers that a WebSocket handshake must have. The refusal of a handshake carries them too, to say what
+/// this path takes.
+pub(super) const UPGRADE_HEADERS: [(HeaderName, &str); 3] =
     [(header::UPGRADE, "websocket"), (header::CONNECTION, "upgrade"), (header::SEC_WEBSOCKET_VERSION, "13")];
 
+const WEBSOCKET_KEY_BYTES: usize = 16;
+
 /// What a request's query asks of its stream.
-pub(super) struct Wishes {
+pub(super) struct StreamOptions {
     shrinking: Shrinking,
     heartbeat_seconds: u16,
     /// The relay has lost the center, and the edge wants to hear that before any content.
     says_stale_first: bool,
 }
 
-impl Wishes {
+impl StreamOptions {
     pub(super) fn of(query: &Query, state: &RelayState) -> Result<Self, HttpError> {
         let shrinking = if query.takes_packs()? { Shrinking::Packs } else { Shrinking::None };
         Ok(Self {
@@ -38,85 +45,88 @@ impl Wishes {
         })
     }
 
-    /// What the stream begins with.
-    fn opening(&self, head: Bytes, framing: Framing) -> Bytes {
+    /// The response's head, followed by the notice that the relay is stale if the edge wants that first.
+    fn first_bytes(&self, head: Bytes, framing: Framing) -> Bytes {
         if !self.says_stale_first {
             return head;
         }
-        let (code, message) = (EdgeError::Stale.code().into(), EdgeError::Stale.to_string());
+        let code = EdgeError::Stale.code().into();
+        let message = EdgeError::Stale.to_string();
         [head, framing.notice(&ToEdge::Error { channel: None, code, message })].concat().into()
     }
 }
 
 pub(super) fn websocket(
     request: &Parts,
-    wishes: Wishes,
+    options: StreamOptions,
     identity: Identity,
     claims: Arc<Claims>,
 ) -> Result<Box<Opening>, HttpError> {
     let has = |name, wanted: &str| {
-        reply::list(&request.headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
+        headers::items(&request.headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
     };
-    if request.version != Version::HTTP_11 || !UPGRADE_OFFER.into_iter().all(|(name, value)| has(name, value))
+    if request.version != Version::HTTP_11
+        || !UPGRADE_HEADERS.into_iter().all(|(name, value)| has(name, value))
     {
         let message = "this path needs a WebSocket handshake of version 13, in HTTP/1.1; \
                        a proxy must pass on Upgrade and Connection";
         return Err(HttpError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
     }
-    let only = |name| {
-        let mut values = request.headers.get_all(name).into_iter();
-        values.next().filter(|_| values.next().is_none())
-    };
-    let key = only(header::SEC_WEBSOCKET_KEY)
-        .filter(|key| BASE64_STANDARD.decode(key).is_ok_and(|nonce| nonce.len() == 16));
-    let (Some(key), Some(_)) = (key, only(header::HOST)) else {
+    let key = headers::only(&request.headers, header::SEC_WEBSOCKET_KEY)
+        .filter(|key| BASE64_STANDARD.decode(key).is_ok_and(|nonce| nonce.len() == WEBSOCKET_KEY_BYTES));
+    let (Some(key), Some(_)) = (key, headers::only(&request.headers, header::HOST)) else {
         let message = "a handshake needs one Host, and one Sec-WebSocket-Key of 16 bytes in base64";
         return Err(HttpError::bad_request("bad_handshake", message));
     };
-    // A pack is compressed already.
-    let offers = reply::list(&request.headers, header::SEC_WEBSOCKET_EXTENSIONS);
-    let deflate = offers.filter(|_| wishes.shrinking == Shrinking::None).find_map(deflate::accept);
+    // A stream that takes packs is not deflated, because a pack is compressed already.
+    let offers = headers::items(&request.headers, header::SEC_WEBSOCKET_EXTENSIONS);
+    let deflate = offers.filter(|_| options.shrinking == Shrinking::None).find_map(deflate::accept);
     Ok(Box::new(Opening {
         identity,
         claims,
-        framing: Framing::WebSocket,
-        shrinking: deflate.map_or(wishes.shrinking, |_| Shrinking::Deflate),
-        heartbeat_seconds: wishes.heartbeat_seconds,
-        head: wishes.opening(websocket::head(key.as_bytes(), deflate), Framing::WebSocket),
+        style: StreamStyle {
+            framing: Framing::WebSocket,
+            shrinking: if deflate.is_some() { Shrinking::Deflate } else { options.shrinking },
+            heartbeat_seconds: options.heartbeat_seconds,
+        },
+        head: options.first_bytes(websocket::head(key.as_bytes(), deflate), Framing::WebSocket),
         subscribe: None,
     }))
 }
 
 pub(super) fn events(
     request: &Parts,
-    wishes: Wishes,
+    options: StreamOptions,
     asked: Subscribe,
     identity: Identity,
     claims: Arc<Claims>,
 ) -> Box<Opening> {
     let subscribe = match request.headers.get("last-event-id").filter(|id| !id.is_empty()) {
         None => asked,
-        // An id that makes no sense says nothing of what the client holds, and a refusal would be final.
+        // After an id that cannot be parsed, the stream starts from nothing. Such an id does not tell what
+        // the client holds, and a browser would never retry after a refusal.
         Some(id) => sse::resume_from(asked.channel.clone(), id.to_str().unwrap_or_default())
             .unwrap_or(Subscribe { version: Default::default(), digest: None, sig: None, ..asked }),
     };
-    let chunked = request.version == Version::HTTP_11;
-    let (framing, head) = (Framing::Sse { chunked }, sse::head(chunked));
+    let chunking = if request.version == Version::HTTP_11 { Chunking::Chunked } else { Chunking::None };
+    let framing = Framing::Sse(chunking);
     Box::new(Opening {
         identity,
         claims,
-        framing,
-        shrinking: wishes.shrinking,
-        heartbeat_seconds: wishes.heartbeat_seconds,
-        head: wishes.opening(head, framing),
+        style: StreamStyle {
+            framing,
+            shrinking: options.shrinking,
+            heartbeat_seconds: options.heartbeat_seconds,
+        },
+        head: options.first_bytes(sse::head(chunking), framing),
         subscribe: Some(subscribe),
     })
 }
 
-/// An event stream that ends at once.
+/// An event stream that ends at once. It takes the place of a refusal, which a browser would never retry.
 pub(super) fn come_back_later(refusal: &HttpError) -> Response {
     let mut response =
         reply::with_body("text/event-stream", format!(": {refusal}\n{}", sse::retry(Duration::from_secs(1))));
-    response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+    reply::close_after(&mut response);
     response
 }

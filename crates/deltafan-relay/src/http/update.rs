@@ -10,50 +10,67 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::{Either, StreamBody};
 use hyper::body::Frame;
 
-use super::{Response, codings, reply};
+use super::{Response, codings, query::Query, reply};
 use crate::{
     fanout::Difference,
     state::RelayState,
     wire::{Compression, Encoding, Format, Rest},
 };
 
+/// The form in which a request wants its update.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BodyForm {
+    /// JSON, compressed as the request's headers ask.
+    Json,
+    Pack,
+}
+
+impl BodyForm {
+    pub(super) fn asked_by(query: &Query) -> Result<Self, HttpError> {
+        Ok(if query.takes_packs()? { Self::Pack } else { Self::Json })
+    }
+}
+
 pub(super) async fn respond(
     state: &Arc<RelayState>,
     difference: &Difference,
-    packs: bool,
+    form: BodyForm,
     headers: &HeaderMap,
 ) -> Result<Response, HttpError> {
-    Ok(Update::encode(state, difference, packs, headers).await?.into_response(state))
+    Ok(Update::encode(state, difference, form, headers).await?.into_response(state))
 }
 
 /// One whole update, from bytes that every request for it shares.
 pub(super) struct Update {
+    /// The first stretch of the update.
     first: Arc<Encoding>,
+    /// The first stretch is the only one.
     is_whole: bool,
     is_binary: bool,
-    /// `None` for a pack, which is compressed already.
+    /// This is `None` for a pack, which is compressed already.
     compression: Option<Compression>,
 }
 
 impl Update {
-    /// Without `packs`, it is compressed as `headers` ask.
+    /// Waits until the first stretch is encoded.
     pub(super) async fn encode(
         state: &RelayState,
         difference: &Difference,
-        packs: bool,
+        form: BodyForm,
         headers: &HeaderMap,
     ) -> Result<Self, HttpError> {
         let start = async |compression: Option<Compression>| {
             let format = compression.map_or(Format::PackedBody, Format::Body);
             let first = state.encodings.of(difference, format, Instant::now());
-            let shape = first.finished().await.map(|encoded| (encoded.ends_update(), encoded.is_binary));
-            let unreadable =
-                || HttpError::unavailable(code::UNAVAILABLE, "this relay cannot read a large value");
-            shape
-                .map(|(is_whole, is_binary)| Self { first, is_whole, is_binary, compression })
-                .ok_or_else(unreadable)
+            let Some(encoded) = first.finished().await else {
+                return Err(HttpError::unavailable(
+                    code::UNAVAILABLE,
+                    "this relay cannot read a large value",
+                ));
+            };
+            Ok(Self { is_whole: encoded.ends_update(), is_binary: encoded.is_binary, first, compression })
         };
-        if packs {
+        if form == BodyForm::Pack {
             return start(None).await;
         }
         let mut accepted = codings::accepted(headers);
@@ -88,9 +105,9 @@ impl Update {
         if let Some(compression) = self.compression {
             let headers = response.headers_mut();
             headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
-            headers.extend(
-                compression.name().map(|name| (header::CONTENT_ENCODING, HeaderValue::from_static(name))),
-            );
+            if let Some(name) = compression.name() {
+                headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(name));
+            }
         }
         response
     }
@@ -111,7 +128,8 @@ async fn next_stretch(
         Some(Next::First(encoding)) => encoding,
         Some(Next::Rest(rest)) => state.encodings.of_rest(&rest, Instant::now()),
     };
-    let rest = encoding.finished().await.ok_or(io::ErrorKind::NotFound)?.rest.as_deref().cloned();
+    let encoded = encoding.finished().await.ok_or(io::ErrorKind::NotFound)?;
+    let rest = encoded.rest.as_deref().cloned();
     Ok(Some((Frame::data(count_as_sent(encoding, &state)), rest.map(Next::Rest))))
 }
 

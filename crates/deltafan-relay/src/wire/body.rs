@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use flate2::write::DeflateEncoder;
 
-/// No name, no time, and an unknown system (RFC 1952).
+/// A gzip header that gives no file name, no time and an unknown system (RFC 1952).
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +14,7 @@ pub(crate) enum Compression {
     Zstd,
 }
 
-/// What gzip's trailer says of the stretches so far.
+/// The CRC and the length of the stretches so far, which gzip's trailer needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Checksum {
     crc: u32,
@@ -31,7 +31,8 @@ impl Compression {
         }
     }
 
-    /// The stretches of gzip make one member, since many clients read no second. Those of zstd are a frame each.
+    /// Compresses one stretch of a body. With gzip all stretches form one member, because many clients read
+    /// only the first member. With zstd each stretch is a frame of its own.
     pub(super) fn apply(self, json: Vec<u8>, sum: &mut Checksum, is_last: bool) -> io::Result<Vec<u8>> {
         match self {
             Self::None => Ok(json),
@@ -44,10 +45,12 @@ impl Compression {
                 let mut encoder = DeflateEncoder::new(start, flate2::Compression::default());
                 encoder.write_all(&json)?;
                 if !is_last {
-                    return encoder.flush().map(|()| std::mem::take(encoder.get_mut()));
+                    encoder.flush()?;
+                    return Ok(std::mem::take(encoder.get_mut()));
                 }
                 let mut bytes = encoder.finish()?;
-                bytes.extend([sum.crc, sum.len as u32].map(u32::to_le_bytes).as_flattened());
+                let trailer = [sum.crc, sum.len as u32].map(u32::to_le_bytes);
+                bytes.extend(trailer.as_flattened());
                 Ok(bytes)
             }
         }

@@ -5,27 +5,30 @@ use std::io::{self, Read, Write};
 
 use flate2::{Compression, bufread::DeflateDecoder, write::DeflateEncoder};
 
-/// The handshake's header.
+/// The header with which the handshake accepts the extension.
 pub(super) const ACCEPTANCE: &str = "sec-websocket-extensions: permessage-deflate; server_no_context_takeover; \
                                      client_no_context_takeover";
-/// What a flush ends with. It is left out of each message.
+/// The bytes that every flush ends with. The RFC leaves them out of each message.
 const FLUSH_ENDING: &[u8] = &[0, 0, 0xff, 0xff];
+/// Added after a message, so that the decoder sees a deflate stream that ends.
 const EMPTY_LAST_BLOCK: &[u8] = &[1, 0, 0, 0xff, 0xff];
 
 /// The parameters to add to [`ACCEPTANCE`], if this offer of an extension can be taken.
 pub(crate) fn accept(offer: &str) -> Option<&'static str> {
     let mut parameters = offer.split(';').map(str::trim);
     parameters.next().filter(|name| name.eq_ignore_ascii_case("permessage-deflate"))?;
-    parameters.try_fold("", |added, parameter| {
+    let mut added = "";
+    for parameter in parameters {
         let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
         match (name.trim(), value.trim().trim_matches('"')) {
             ("server_no_context_takeover" | "client_no_context_takeover", "")
-            | ("client_max_window_bits", _) => Some(added),
-            // All edges share the same bytes, which take the largest window.
-            ("server_max_window_bits", "15") => Some("; server_max_window_bits=15"),
-            _ => None,
+            | ("client_max_window_bits", _) => {}
+            // All edges share the same bytes, which are compressed with the largest window.
+            ("server_max_window_bits", "15") => added = "; server_max_window_bits=15",
+            _ => return None,
         }
-    })
+    }
+    Some(added)
 }
 
 pub(super) fn compress(message: &[u8]) -> io::Result<Vec<u8>> {
@@ -37,11 +40,12 @@ pub(super) fn compress(message: &[u8]) -> io::Result<Vec<u8>> {
     Ok(compressed)
 }
 
-/// Gives at most `max_bytes` and one more.
+/// Stops one byte past `max_bytes`, so that the caller can tell that a message is too large.
 pub(super) fn expand(payload: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
-    let (decoder, mut message) =
-        (DeflateDecoder::new(payload.chain(FLUSH_ENDING).chain(EMPTY_LAST_BLOCK)), Vec::new());
-    decoder.take(max_bytes as u64 + 1).read_to_end(&mut message).map(|_| message)
+    let decoder = DeflateDecoder::new(payload.chain(FLUSH_ENDING).chain(EMPTY_LAST_BLOCK));
+    let mut message = Vec::new();
+    decoder.take(max_bytes as u64 + 1).read_to_end(&mut message)?;
+    Ok(message)
 }
 
 #[cfg(test)]
@@ -59,7 +63,9 @@ mod tests {
             ("permessage-deflate; later", None),
             ("x-webkit-deflate-frame", None),
         ];
-        offers.into_iter().for_each(|(offer, added)| assert_eq!(accept(offer), added, "{offer}"));
+        for (offer, added) in offers {
+            assert_eq!(accept(offer), added, "{offer}");
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What an edge says of a channel, within the relay's limits.
+//! Feedback is what an edge says about a channel, other than subscribing to it or leaving it.
 
 use deltafan_core::{
     ChannelName, Position,
@@ -9,36 +9,56 @@ use serde::de::DeserializeOwned;
 
 use crate::{config::Limits, fanout::EdgeError};
 
+/// The length of an escape such as `\u00e9`.
+const ESCAPE_BYTES: usize = 6;
+
 #[derive(Clone, Debug)]
 pub(crate) enum Feedback {
     Answer(Answer),
-    Report { audit: u64, position: Position },
+    /// The position that the edge holds, in reply to an audit.
+    Report {
+        audit: u64,
+        position: Position,
+    },
+    /// The edge is still downloading an update.
     Receiving,
     Goodbye,
 }
 
-impl Feedback {
-    /// `None` for any other kind of message.
-    pub(crate) fn within(
-        limits: &Limits,
-        message: FromEdge,
-    ) -> Result<Option<(ChannelName, Self)>, (ChannelName, EdgeError)> {
-        let (channel, mut answer) = match message.into_answer().map_err(|other| *other) {
-            Ok(answer) => answer,
+pub(crate) struct ChannelFeedback {
+    pub(crate) channel: ChannelName,
+    pub(crate) feedback: Feedback,
+}
+
+impl ChannelFeedback {
+    /// Returns `None` if the message is not feedback about one channel.
+    pub(crate) fn of(message: FromEdge) -> Option<Self> {
+        match message.into_answer().map_err(|other| *other) {
+            Ok((channel, answer)) => Some(Self { channel, feedback: Feedback::Answer(answer) }),
             Err(FromEdge::Report { channel, id, version, digest }) => {
-                return Ok(Some((
-                    channel,
-                    Self::Report { audit: id, position: Position { version, digest } },
-                )));
+                let position = Position { version, digest };
+                Some(Self { channel, feedback: Feedback::Report { audit: id, position } })
             }
-            Err(FromEdge::Receiving { channel }) => return Ok(Some((channel, Self::Receiving))),
-            Err(FromEdge::Goodbye { channel }) => return Ok(channel.map(|channel| (channel, Self::Goodbye))),
-            Err(_) => return Ok(None),
-        };
-        match &mut answer {
+            Err(FromEdge::Receiving { channel }) => Some(Self { channel, feedback: Feedback::Receiving }),
+            Err(FromEdge::Goodbye { channel: Some(channel) }) => {
+                Some(Self { channel, feedback: Feedback::Goodbye })
+            }
+            Err(_) => None,
+        }
+    }
+}
+
+impl Feedback {
+    /// Cuts a nack's reason and the outputs of messages to the relay's limits. An ack whose own result is too
+    /// large is refused instead.
+    pub(crate) fn fit(&mut self, limits: &Limits) -> Result<(), EdgeError> {
+        let Self::Answer(answer) = self else { return Ok(()) };
+        match answer {
             Answer::Ack { result: Some(result), .. } if result.len() > limits.max_result => {
-                let (size_bytes, limit_bytes) = (result.len(), limits.max_result);
-                return Err((channel, EdgeError::ResultTooLarge { size_bytes, limit_bytes }));
+                return Err(EdgeError::ResultTooLarge {
+                    size_bytes: result.len(),
+                    limit_bytes: limits.max_result,
+                });
             }
             Answer::Nack { reason, .. } => reason.truncate(cut(reason, limits.max_reason).len()),
             _ => {}
@@ -46,30 +66,38 @@ impl Feedback {
         if let Some(results) = answer.results_mut() {
             *results = std::mem::take(results).within(limits.max_result);
         }
-        Ok(Some((channel, Self::Answer(answer))))
+        Ok(())
     }
 }
 
-/// Parses what an edge sent. JavaScript writes half a surrogate pair as an escape that no UTF-8 text can hold, and
-/// its own errors cut text that way. A nack must count all the same, so such a half reads as U+FFFD.
+/// Parses what an edge sent.
+///
+/// JavaScript can cut a text in the middle of a surrogate pair, as its own error messages do. It then writes
+/// the remaining half as an escape that no UTF-8 text can hold. A nack with such a reason must still count,
+/// so the half is read as U+FFFD.
 pub(crate) fn parse_json<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
-    serde_json::from_slice(json).or_else(|_| {
-        let (mut mended, mut at) = (json.to_vec(), 0);
-        let unit_at = |at: usize| {
-            let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
-            u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-        };
-        while at < json.len() {
-            at += match (unit_at(at), unit_at(at + 6)) {
-                (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
-                (Some(0xd800..0xe000), _) => {
-                    mended[at + 2..at + 6].copy_from_slice(b"fffd");
-                    6
-                }
-                _ if json[at] == b'\\' => 2,
-                _ => 1,
-            };
+    serde_json::from_slice(json).or_else(|_| serde_json::from_slice(&replace_lone_surrogates(json)))
+}
+
+fn replace_lone_surrogates(json: &[u8]) -> Vec<u8> {
+    let escape_at = |at: usize| {
+        let digits = json.get(at..at + ESCAPE_BYTES)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut mended = json.to_vec();
+    let mut at = 0;
+    while at < json.len() {
+        match (escape_at(at), escape_at(at + ESCAPE_BYTES)) {
+            // A high surrogate and then a low one make a whole pair.
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += 2 * ESCAPE_BYTES,
+            (Some(0xd800..0xe000), _) => {
+                mended[at..at + ESCAPE_BYTES].copy_from_slice(br"\ufffd");
+                at += ESCAPE_BYTES;
+            }
+            // The escaped character is skipped too, since it may itself be a backslash.
+            _ if json[at] == b'\\' => at += 2,
+            _ => at += 1,
         }
-        serde_json::from_slice(&mended)
-    })
+    }
+    mended
 }

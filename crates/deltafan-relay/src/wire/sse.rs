@@ -8,46 +8,63 @@ use deltafan_core::{
     protocol::{Subscribe, Update},
 };
 
+/// Whether the response uses HTTP's chunked transfer encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Chunking {
+    Chunked,
+    /// HTTP/1.0 has no chunks, and is what nginx speaks to its upstreams by default.
+    None,
+}
+
 /// Starts the response, and tells a browser how soon to come back.
-pub(crate) fn head(chunked: bool) -> Bytes {
+pub(crate) fn head(chunking: Chunking) -> Bytes {
     let head = format!(
         "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncache-control: no-store, no-transform\r\n\
          x-accel-buffering: no\r\naccess-control-allow-origin: *\r\nconnection: close\r\n{}\r\n",
-        if chunked { "transfer-encoding: chunked\r\n" } else { "" }
+        if chunking == Chunking::Chunked { "transfer-encoding: chunked\r\n" } else { "" }
     );
-    [head.as_bytes(), &wrap(&[retry(Duration::from_secs(1)).as_bytes()], chunked)].concat().into()
+    let retry = wrap(&[retry(Duration::from_secs(1)).as_bytes()], chunking);
+    [head.as_bytes(), &retry].concat().into()
 }
 
-/// Spreads the return of many browsers between `soonest` and twice that.
+/// The field that tells a browser when to reconnect. The time is drawn between `soonest` and twice that, so
+/// that many browsers do not return at once.
 pub(crate) fn retry(soonest: Duration) -> String {
     format!("retry: {}\n\n", soonest.mul_f32(1.0 + fastrand::f32()).as_millis())
 }
 
 /// One message. The part that completes an update carries its position as the event's id.
-pub(super) fn event(json: &[u8], completes: Option<&Update>, chunked: bool) -> Bytes {
+pub(super) fn event(json: &[u8], completes: Option<&Update>, chunking: Chunking) -> Bytes {
     let id = completes.map(|update| format!("id: {}.{}.{}\n", update.version, update.digest, update.sig));
-    wrap(&[id.unwrap_or_default().as_bytes(), b"data: ", json, b"\n\n"], chunked)
+    wrap(&[id.unwrap_or_default().as_bytes(), b"data: ", json, b"\n\n"], chunking)
 }
 
 /// The subscription that continues after the event with this id.
 pub(crate) fn resume_from(channel: ChannelName, id: &str) -> Option<Subscribe> {
     let [version, digest, sig] = id.split('.').collect::<Vec<_>>()[..] else { return None };
-    let (digest, sig) = (Some(digest.parse().ok()?), Some(sig.parse().ok()?));
-    Some(Subscribe { channel, version: version.parse().ok()?, digest, sig, snapshot: false, withdraw: false })
+    Some(Subscribe {
+        channel,
+        version: version.parse().ok()?,
+        digest: Some(digest.parse().ok()?),
+        sig: Some(sig.parse().ok()?),
+        snapshot: false,
+        withdraw: false,
+    })
 }
 
-pub(super) fn comment(chunked: bool) -> Bytes {
-    wrap(&[b":\n\n"], chunked)
+pub(super) fn comment(chunking: Chunking) -> Bytes {
+    wrap(&[b":\n\n"], chunking)
 }
 
 /// Ends the response, and says how soon to come back.
-pub(crate) fn end(come_back_after: Duration, chunked: bool) -> Bytes {
-    let last_chunk: &[u8] = if chunked { b"0\r\n\r\n" } else { b"" };
-    [&wrap(&[retry(come_back_after).as_bytes()], chunked), last_chunk].concat().into()
+pub(crate) fn end(come_back_after: Duration, chunking: Chunking) -> Bytes {
+    let last_chunk: &[u8] = if chunking == Chunking::Chunked { b"0\r\n\r\n" } else { b"" };
+    [&wrap(&[retry(come_back_after).as_bytes()], chunking), last_chunk].concat().into()
 }
 
-fn wrap(pieces: &[&[u8]], chunked: bool) -> Bytes {
-    if !chunked {
+/// Joins `pieces`, as one HTTP chunk if the response has chunks.
+fn wrap(pieces: &[&[u8]], chunking: Chunking) -> Bytes {
+    if chunking == Chunking::None {
         return pieces.concat().into();
     }
     let size = format!("{:x}\r\n", pieces.iter().map(|piece| piece.len()).sum::<usize>());

@@ -13,15 +13,17 @@ use tokio_tungstenite::tungstenite::{
 
 use super::deflate;
 
+/// A whole ping frame, with no payload.
 pub(super) const PING: &[u8] = &[0x89, 0];
 const MAX_CONTROL_BYTES: u64 = 125;
-/// A shorter message fits one packet as it is, and costs each edge less to read that way.
+/// A shorter message is not compressed. It fits in one packet anyway, and expanding it would cost each edge
+/// time.
 const MIN_DEFLATED_BYTES: usize = 1024;
 
 /// Why a WebSocket is closed. The number tells a client whether to come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Close {
-    /// It replies to the client's own close.
+    /// The client closed first, or an error that it was just sent gives the reason.
     Normal = 1000,
     /// The client broke the rules of WebSocket.
     Malformed = 1002,
@@ -29,9 +31,9 @@ pub enum Close {
     NotUtf8 = 1007,
     /// A message is over the limit.
     TooLarge = 1009,
-    /// Come back, best to another relay.
+    /// The relay is stopping. The client should come back, preferably to another relay.
     Draining = 1012,
-    /// Come back with another token.
+    /// The client should come back with another token.
     Unauthorized = 4401,
 }
 
@@ -52,14 +54,15 @@ pub(super) fn text(json: &[u8]) -> Bytes {
 
 /// A text message, compressed if that pays.
 pub(super) fn deflated(json: &[u8]) -> Bytes {
-    let compressed = (json.len() >= MIN_DEFLATED_BYTES).then(|| deflate::compress(json).ok()).flatten();
-    match compressed.filter(|compressed| compressed.len() < json.len()) {
-        None => text(json),
-        Some(payload) => framed(
-            FrameHeader { opcode: OpCode::Data(Data::Text), rsv1: true, ..FrameHeader::default() },
-            &payload,
-        ),
+    if json.len() >= MIN_DEFLATED_BYTES
+        && let Ok(payload) = deflate::compress(json)
+        && payload.len() < json.len()
+    {
+        // The first reserved bit marks a message as compressed.
+        let header = FrameHeader { opcode: OpCode::Data(Data::Text), rsv1: true, ..FrameHeader::default() };
+        return framed(header, &payload);
     }
+    text(json)
 }
 
 pub(super) fn binary(message: &[u8]) -> Bytes {
@@ -97,27 +100,38 @@ pub enum Inbound<'a> {
     Other,
 }
 
+/// What a client may send.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub max_message_bytes: usize,
+    /// The handshake agreed on `permessage-deflate`.
+    pub allows_deflate: bool,
+}
+
 /// Reads a client's frames. Between whole messages it holds no memory.
 #[derive(Debug, Default)]
 pub struct Decoder(Option<Box<Unfinished>>);
 
 #[derive(Debug, Default)]
 struct Unfinished {
+    /// The start of a frame whose end has not yet arrived.
     frame: Vec<u8>,
+    /// The fragments so far of a message whose last fragment has not yet arrived.
     message: Option<Vec<u8>>,
     is_deflated: bool,
     is_text: bool,
 }
 
 impl Decoder {
-    /// Takes bytes as they came, and unmasks them in place. After an error, drop the decoder.
+    /// Takes the bytes of one read, unmasks them in place, and calls `handle` for each whole frame. After an
+    /// error, drop the decoder.
     pub fn feed(
         &mut self,
         fresh: &mut [u8],
-        max_message_bytes: usize,
-        allows_deflate: bool,
+        rules: Rules,
         mut handle: impl FnMut(Inbound),
     ) -> Result<(), Close> {
+        let Rules { max_message_bytes, allows_deflate } = rules;
         let Unfinished { frame: mut joined, mut message, mut is_deflated, mut is_text } =
             self.0.take().map(|kept| *kept).unwrap_or_default();
         let mut rest = if joined.is_empty() {
@@ -132,12 +146,14 @@ impl Decoder {
                 return Err(Close::Malformed);
             }
             if starts_message {
-                (is_deflated, is_text) = (header.rsv1, header.opcode == OpCode::Data(Data::Text));
+                is_deflated = header.rsv1;
+                is_text = header.opcode == OpCode::Data(Data::Text);
             }
             match (header.opcode, &mut message) {
                 (OpCode::Control(Control::Ping), _) => handle(Inbound::Ping(payload)),
                 (OpCode::Control(Control::Close), _) => handle(checked_close(payload)?),
                 (OpCode::Control(_), _) => handle(Inbound::Other),
+                // The usual message is one plain frame, which is handled without a copy.
                 (_, None) if starts_message && header.is_final && !header.rsv1 => {
                     handle(checked_message(payload, is_text)?)
                 }
@@ -162,19 +178,22 @@ impl Decoder {
 }
 
 fn checked_message(payload: &[u8], is_text: bool) -> Result<Inbound<'_>, Close> {
-    if is_text && str::from_utf8(payload).is_err() {
-        Err(Close::NotUtf8)
-    } else {
-        Ok(Inbound::Message(payload))
+    if is_text {
+        require_utf8(payload)?;
     }
+    Ok(Inbound::Message(payload))
 }
 
-/// A close frame is empty, or has a code that may be sent and then a text.
+fn require_utf8(text: &[u8]) -> Result<(), Close> {
+    str::from_utf8(text).map(|_| ()).map_err(|_| Close::NotUtf8)
+}
+
+/// A close frame is either empty, or holds a code that RFC 6455 allows on the wire and then a text.
 fn checked_close(payload: &[u8]) -> Result<Inbound<'_>, Close> {
     match payload.split_first_chunk().map(|(code, reason)| (u16::from_be_bytes(*code), reason)) {
         None if payload.is_empty() => Ok(Inbound::Close),
         Some((1000..=1003 | 1007..=1014 | 3000..=4999, reason)) => {
-            checked_message(reason, true).and(Ok(Inbound::Close))
+            require_utf8(reason).map(|()| Inbound::Close)
         }
         _ => Err(Close::Malformed),
     }
@@ -191,10 +210,11 @@ fn split_frame<'a>(
     max_message_bytes: usize,
     earlier_fragments: Option<&[u8]>,
 ) -> Result<Option<(FrameHeader, &'a [u8])>, Close> {
-    let mut cursor = Cursor::new(&**bytes);
-    let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(|_| Close::Malformed)? else {
+    let mut reader = Cursor::new(&**bytes);
+    let Some((header, length)) = FrameHeader::parse(&mut reader).map_err(|_| Close::Malformed)? else {
         return Ok(None);
     };
+    // A client must mask every frame, and no extension here uses the other two reserved bits.
     let mask = header.mask.filter(|_| !(header.rsv2 || header.rsv3)).ok_or(Close::Malformed)?;
     let room = max_message_bytes.saturating_sub(earlier_fragments.map_or(0, <[u8]>::len));
     match header.opcode {
@@ -202,13 +222,19 @@ fn split_frame<'a>(
         OpCode::Data(_) if length > room as u64 => return Err(Close::TooLarge),
         _ => {}
     }
-    let start = cursor.position() as usize;
+    let start = reader.position() as usize;
     let Some(frame) = bytes.split_off_mut(..start.saturating_add(length as usize)) else { return Ok(None) };
     let payload = &mut frame[start..];
+    unmask(payload, mask);
+    Ok(Some((header, payload)))
+}
+
+fn unmask(payload: &mut [u8], mask: [u8; 4]) {
     let (words, tail) = payload.as_chunks_mut::<4>();
     for word in words {
         *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
     }
-    tail.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
-    Ok(Some((header, payload)))
+    for (byte, mask) in tail.iter_mut().zip(mask) {
+        *byte ^= mask;
+    }
 }

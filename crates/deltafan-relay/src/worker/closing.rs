@@ -1,13 +1,14 @@
-//! Every way in which a stream ends, and the drain that ends them all.
+//! Every way in which a stream ends: one at a time, for a token that is no longer good, or in a drain.
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use deltafan_core::protocol::{ToEdge, code};
 use deltafan_server::token::TokenError;
 use prometheus::IntGauge;
 use tokio::sync::oneshot;
 
-use super::{Peer, Worker, stream::Phase, ticks::TICK};
+use super::{Worker, drain::Drain, peers::Peer, stream::Phase};
 use crate::{
     fanout::SubscriberId,
     wire::{
@@ -18,14 +19,14 @@ use crate::{
 
 /// How long a closing stream has to take its last bytes and close in turn.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(750);
-/// A drain goes no slower than this, so that a relay with few edges stops at once.
-const FEWEST_DRAINED_PER_TICK: usize = 250;
-const SUPERSEDED_BACKOFF: Duration = Duration::from_secs(30);
+/// How long a browser waits before it opens an event stream again.
 const USUAL_BACKOFF: Duration = Duration::from_secs(1);
+/// The same after another connection has taken its edge id, so that the two do not keep displacing each other.
+const SUPERSEDED_BACKOFF: Duration = Duration::from_secs(30);
 
 /// Why the relay closes a stream in good order.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Ending {
+pub(super) enum CloseCause {
     ByEdge,
     Malformed,
     NotUtf8,
@@ -36,63 +37,89 @@ pub(super) enum Ending {
     Draining,
 }
 
-pub(super) struct Drain {
-    open: Vec<SubscriberId>,
-    per_tick: usize,
-    deadline: Instant,
-    done: oneshot::Sender<()>,
+impl CloseCause {
+    /// The label in the metrics, which is also the code that the edge is told.
+    fn reason(self) -> &'static str {
+        match self {
+            Self::ByEdge => "by_edge",
+            Self::Malformed | Self::NotUtf8 => "malformed",
+            Self::TooLarge => "message_too_large",
+            Self::Token(error) => error.code(),
+            Self::Superseded => code::SUPERSEDED,
+            Self::Refused => code::UNAVAILABLE,
+            Self::Draining => code::DRAINING,
+        }
+    }
+
+    /// The error that the edge is sent before the stream ends, for the causes that need one.
+    fn error(self, max_message_bytes: usize) -> Option<ToEdge> {
+        let message = match self {
+            Self::TooLarge => format!("a message from an edge may have at most {max_message_bytes} bytes"),
+            Self::Token(error) => error.to_string(),
+            Self::Draining => "this relay is stopping; use another".into(),
+            Self::ByEdge | Self::Malformed | Self::NotUtf8 | Self::Superseded | Self::Refused => return None,
+        };
+        Some(ToEdge::Error { channel: None, code: self.reason().into(), message })
+    }
+
+    fn last_frame(self, framing: Framing) -> Bytes {
+        match (framing, self) {
+            (Framing::WebSocket, _) => websocket::close(self.websocket_code(), self.reason()),
+            (Framing::Sse(chunking), Self::Superseded) => sse::end(SUPERSEDED_BACKOFF, chunking),
+            (Framing::Sse(chunking), _) => sse::end(USUAL_BACKOFF, chunking),
+        }
+    }
+
+    fn websocket_code(self) -> Close {
+        match self {
+            Self::ByEdge | Self::Superseded | Self::Refused => Close::Normal,
+            Self::Malformed => Close::Malformed,
+            Self::NotUtf8 => Close::NotUtf8,
+            Self::TooLarge => Close::TooLarge,
+            Self::Token(_) => Close::Unauthorized,
+            Self::Draining => Close::Draining,
+        }
+    }
+}
+
+/// When a closing stream is removed, even if the other end has not closed.
+pub(super) struct CloseDeadline {
+    at: Instant,
+    id: SubscriberId,
 }
 
 impl Worker {
     /// Removes the streams whose time to close is over, and closes a drain's next batch.
     pub(super) fn continue_closing(&mut self) {
         let now = self.now;
-        while let Some((_, id)) = self.closing.pop_front_if(|(at, _)| *at <= now) {
-            // By now the id may stand for another stream.
+        while let Some(CloseDeadline { id, .. }) = self.closing.pop_front_if(|deadline| deadline.at <= now) {
+            // By now the id may stand for another stream, which must stay if it is open.
             if let Some(Phase::Closing { reason, .. }) = self.peers.stream(id).map(|stream| stream.phase) {
                 self.remove(id, reason);
             }
         }
         if let Some(drain) = &mut self.drain {
-            let batch = drain.open.split_off(drain.open.len().saturating_sub(drain.per_tick));
-            batch.into_iter().for_each(|id| self.close(id, Ending::Draining));
+            for id in drain.next_batch() {
+                self.close(id, CloseCause::Draining);
+            }
         }
     }
 
-    /// Says why, and then waits a moment for the other end, so that no reset destroys the message.
-    pub(super) fn close(&mut self, id: SubscriberId, ending: Ending) {
-        let max_message_bytes = self.state.config.limits.max_edge_message;
+    /// Tells the edge why the stream ends. The socket stays open for a moment, because closing it at once
+    /// could send a reset that destroys the message.
+    pub(super) fn close(&mut self, id: SubscriberId, cause: CloseCause) {
         let Some(stream) = self.peers.stream(id) else { return };
-        let listening = matches!(ending, Ending::Draining);
-        if let Phase::Closing { listening: still, .. } = &mut stream.phase {
-            *still &= listening;
+        let keeps_listening = matches!(cause, CloseCause::Draining);
+        if let Phase::Closing { listening, .. } = &mut stream.phase {
+            *listening &= keeps_listening;
             return;
         }
-        let (reason, close, message) = match ending {
-            Ending::ByEdge => ("by_edge", Close::Normal, None),
-            Ending::Malformed => ("malformed", Close::Malformed, None),
-            Ending::NotUtf8 => ("malformed", Close::NotUtf8, None),
-            Ending::Superseded => (code::SUPERSEDED, Close::Normal, None),
-            Ending::Refused => (code::UNAVAILABLE, Close::Normal, None),
-            Ending::TooLarge => {
-                let message = format!("a message from an edge may have at most {max_message_bytes} bytes");
-                ("message_too_large", Close::TooLarge, Some(message))
-            }
-            Ending::Token(cause) => (cause.code(), Close::Unauthorized, Some(cause.to_string())),
-            Ending::Draining => {
-                (code::DRAINING, Close::Draining, Some("this relay is stopping; use another".into()))
-            }
-        };
-        let error = message.map(|message| ToEdge::Error { channel: None, code: reason.into(), message });
-        let last = match (stream.framing, ending) {
-            (Framing::WebSocket, _) => websocket::close(close, reason),
-            (Framing::Sse { chunked }, Ending::Superseded) => sse::end(SUPERSEDED_BACKOFF, chunked),
-            (Framing::Sse { chunked }, _) => sse::end(USUAL_BACKOFF, chunked),
-        };
-        let framing = stream.framing;
-        stream.phase = Phase::Closing { reason, listening };
-        stream.end_with(error.map(|error| framing.notice(&error)).into_iter().chain([last]), self.now);
-        self.closing.push_back((self.now + CLOSE_PATIENCE, id));
+        let framing = stream.style.framing;
+        let error =
+            cause.error(self.state.config.limits.max_edge_message).map(|error| framing.notice(&error));
+        stream.phase = Phase::Closing { reason: cause.reason(), listening: keeps_listening };
+        stream.end_with(error.into_iter().chain([cause.last_frame(framing)]), self.now);
+        self.closing.push_back(CloseDeadline { at: self.now + CLOSE_PATIENCE, id });
         self.schedule_flush(id);
     }
 
@@ -102,60 +129,75 @@ impl Worker {
         if stream.phase == Phase::Open {
             stream.phase = Phase::Closing { reason: "by_edge", listening: true };
         }
-        (stream.backlog, stream.hung_up) = (None, true);
-        if !std::mem::replace(&mut stream.read_deferred, true) {
-            self.unread.push(id);
+        stream.backlog = None;
+        stream.hung_up = true;
+        if !stream.read_deferred {
+            stream.read_deferred = true;
+            self.reads.defer(id);
         }
     }
 
+    /// Drops a stream and its socket at once. A stream that was already closing keeps its first reason.
     pub(super) fn remove(&mut self, id: SubscriberId, reason: &'static str) {
         let Peer::Stream(stream) = self.peers.replace(id, Peer::Vacant) else { return };
         let reason = if let Phase::Closing { reason, .. } = stream.phase { reason } else { reason };
         if let Some(span) = self.spans.remove(&id) {
             tracing::debug!(parent: &span, reason, "the stream ended");
         }
-        self.unwatch_token(id);
+        if let Some(who) = self.shard.identity_of(id) {
+            self.tokens.remove(&who.token, id);
+        }
         self.state.metrics.closed.with_label_values(&[reason]).inc();
-        self.gauge_of(stream.framing).dec();
-        self.backlogged.remove(&id);
+        self.gauge_of(stream.style.framing).dec();
+        self.backlogs.remove(id);
         self.shard.disconnect(id, self.now);
     }
 
     pub(super) fn gauge_of(&self, framing: Framing) -> &IntGauge {
         match framing {
             Framing::WebSocket => &self.state.metrics.websockets,
-            Framing::Sse { .. } => &self.state.metrics.event_streams,
+            Framing::Sse(_) => &self.state.metrics.event_streams,
         }
     }
 
-    /// Spreads the closing over half of `time`, so that the other relays are not stormed.
+    /// Closes the stream if its token is no longer good.
+    pub(super) fn check_token(&mut self, id: SubscriberId) {
+        let Some(stream) = self.peers.stream(id) else { return };
+        if let Err(error) = self.state.verifier.recheck(&stream.claims, self.state.clock.now()) {
+            self.close(id, CloseCause::Token(error));
+        } else if let Some(expires_at) = stream.claims.expires_at {
+            self.tokens.note_expiry(expires_at);
+        }
+    }
+
+    pub(super) fn check_some_tokens(&mut self) {
+        for id in self.tokens.take_batch() {
+            self.check_token(id);
+        }
+    }
+
+    /// Ends every pull now. The streams are closed a batch at each tick, starting in this turn.
     pub(super) fn begin_drain(&mut self, time: Duration, done: oneshot::Sender<()>) {
         self.shard.begin_drain(self.now);
-        self.pulls.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ticket| self.end_pull(ticket));
-        let open: Vec<_> = (0..self.peers.0.len()).filter(|id| self.peers.stream(*id).is_some()).collect();
-        let ticks = ((time / 2).div_duration_f32(TICK) as usize).max(1);
-        let per_tick = open.len().div_ceil(ticks).max(FEWEST_DRAINED_PER_TICK);
-        self.drain = Some(Drain { open, per_tick, deadline: self.now + time, done });
+        let tickets: Vec<_> = self.pulls.keys().copied().collect();
+        for ticket in tickets {
+            self.end_pull(ticket);
+        }
+        self.drain = Some(Drain::new(&self.peers, time, done, self.now));
         self.ticks.next_tick = self.now;
     }
 
-    pub(super) fn close_if_draining(&mut self, id: SubscriberId) {
-        if self.drain.is_some() {
-            self.close(id, Ending::Draining);
-        }
-    }
-
-    /// Returns true once the last report has gone to the link.
+    /// If a drain is over, removes the streams that are left, gives the link the last report, and returns true.
     pub(super) fn finish_drain(&mut self) -> bool {
-        let is_stream = |peer: &Peer| matches!(peer, Peer::Stream(_));
-        let over = |drain: &mut Drain| {
-            self.now + TICK > drain.deadline || (drain.open.is_empty() && !self.peers.0.iter().any(is_stream))
+        let Some(drain) = self.drain.take_if(|drain| drain.is_over(&self.peers, self.now)) else {
+            return false;
         };
-        let Some(drain) = self.drain.take_if(over) else { return false };
-        (0..self.peers.0.len()).for_each(|id| self.remove(id, code::DRAINING));
+        for id in 0..self.peers.id_limit() {
+            self.remove(id, code::DRAINING);
+        }
         self.shard.report_now(self.now);
         self.send_up();
-        let _ = drain.done.send(());
+        drain.finish();
         true
     }
 }

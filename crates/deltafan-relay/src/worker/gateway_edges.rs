@@ -1,48 +1,57 @@
-//! Subscribers whose sockets belong to a gateway. They are handed editions, and say what to answer.
+//! Subscribers whose sockets belong to a gateway. The worker hands each one editions in place of bytes, and
+//! the gateway's edge says what to answer.
 
 use std::sync::Arc;
 
-use deltafan_core::{Presence, Profile, protocol::Subscribe};
+use deltafan_core::{Presence, Profile, Version, protocol::Subscribe};
 use deltafan_gateway::{Edge, Step, View, Who};
 use deltafan_server::HttpError;
 
-use super::{Peer, Worker};
+use super::{Worker, peers::Peer};
 use crate::{
     fanout::{Delivery, EdgeError, Identity, Notice, SubscriberId, SubscriberKind},
     replication::Edition,
-    wire::Feedback,
 };
 
 impl Worker {
-    /// Takes the steps that the edge has due.
+    /// Carries out the steps that the edge has queued, in order.
     pub(super) fn attend(&mut self, edge: &Arc<Edge>) {
         for step in edge.take_steps() {
-            match (step, self.gateway_edges.get(&edge.number()).copied()) {
+            let subscriber = self.gateway_edges.get(&edge.number()).copied();
+            match (step, subscriber) {
                 (Step::Join(who), _) => {
-                    self.part(edge);
+                    self.disconnect_gateway_edge(edge);
                     let Some(identity) = identity(&who) else { continue };
                     let id = self.shard.connect(identity, SubscriberKind::Stream);
                     self.peers.replace(id, Peer::Gateway(Arc::clone(edge)));
                     self.gateway_edges.insert(edge.number(), id);
                     self.state.metrics.gateway_clients.inc();
                 }
-                (Step::Part, _) | (_, None) => self.part(edge),
+                (Step::Part, _) | (_, None) => self.disconnect_gateway_edge(edge),
                 (Step::Follow(channel), Some(id)) => {
-                    let (version, digest, sig, snapshot, withdraw) = Default::default();
-                    let subscribe = Subscribe { channel, version, digest, sig, snapshot, withdraw };
+                    let subscribe = Subscribe {
+                        channel,
+                        version: Version::default(),
+                        digest: None,
+                        sig: None,
+                        snapshot: false,
+                        withdraw: false,
+                    };
                     self.shard.subscribe(id, subscribe, self.now);
                 }
                 (Step::Leave(channel), Some(id)) => self.shard.unsubscribe(id, &channel, self.now),
                 (Step::Answer(channel, answer), Some(id)) => {
-                    edge.id().inspect(|_| self.count(&Feedback::Answer(answer.clone())));
-                    // It comes back only if the subscription was refused, which the edge is about to learn.
+                    if edge.id().is_some() {
+                        self.counters.count_answer(&answer);
+                    }
+                    // This fails only if the subscription was refused, which the edge is about to learn.
                     let _ = self.shard.answer_on(id, &channel, answer, self.now);
                 }
             }
         }
     }
 
-    fn part(&mut self, edge: &Edge) {
+    fn disconnect_gateway_edge(&mut self, edge: &Edge) {
         if let Some(id) = self.gateway_edges.remove(&edge.number()) {
             self.peers.replace(id, Peer::Vacant);
             self.shard.disconnect(id, self.now);
@@ -54,22 +63,22 @@ impl Worker {
         while let Some(delivery) = self.shard.next_delivery(id, self.now) {
             match delivery {
                 Delivery::Update(difference) => {
-                    self.counts.updates_sent.inc();
+                    self.counters.updates_sent.inc();
                     edge.deliver(&difference.to.channel, Ok(view_of(&difference.to)));
                 }
-                Delivery::Notice(notice) => self.pass_on(*notice, id, edge),
+                Delivery::Notice(notice) => self.give_notice_to_gateway(*notice, id, edge),
             }
         }
         self.attend(edge);
     }
 
-    fn pass_on(&mut self, notice: Notice, id: SubscriberId, edge: &Edge) {
+    fn give_notice_to_gateway(&mut self, notice: Notice, id: SubscriberId, edge: &Edge) {
         match notice {
-            // The edge subscribes from nothing, so nothing is published.
+            // The edge subscribes from version 0, so it is current only if nothing is published.
             Notice::Current(channel, _) => edge.deliver(&channel, Ok(View::default())),
             Notice::Audit(channel, audit) => {
-                if let Some((position, who)) =
-                    edge.position(&channel).zip(self.shard.identity_of(id).cloned())
+                if let Some(position) = edge.position(&channel)
+                    && let Some(who) = self.shard.identity_of(id).cloned()
                 {
                     let _ = self.shard.audited(&who, &channel, audit, position, self.now);
                 }

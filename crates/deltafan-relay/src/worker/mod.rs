@@ -1,125 +1,95 @@
-//! One thread per shard, which owns its streams' sockets.
+//! A worker is the thread of one shard, and owns the sockets of that shard's streams.
 //!
-//! An update costs each edge one `write` of bytes that were encoded once, and its ack one `read`.
-//! No task, timer, queue or buffer belongs to a connection.
+//! An update costs each edge one `write` of bytes that were encoded once, and its ack costs one `read`. No
+//! task, timer, queue or buffer belongs to a connection.
+//!
+//! [`Worker::run`] is the loop. Its steps are `impl Worker` blocks, because each needs the shard and the
+//! sockets together: [`reading`], [`commands`], [`writing`], [`ticks`] and [`closing`]. The two kinds of
+//! subscriber that have no socket here are served by [`pulls`] and [`gateway_edges`]. Every other module is a
+//! type that knows nothing of the worker.
 
 mod allowance;
+mod backlogs;
 mod closing;
 mod commands;
+mod counters;
+mod drain;
 mod gateway_edges;
 mod inbox;
+mod peers;
+mod pulls;
 mod reading;
 mod socket;
 mod stream;
 mod ticks;
-mod tokens;
+mod token_watch;
+mod uplink;
 mod writing;
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     io,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use deltafan_link::{Up, quic::Sender};
+use backlogs::Backlogs;
+use closing::CloseDeadline;
+use counters::Counters;
+use drain::Drain;
 pub(crate) use gateway_edges::view_of;
-use inbox::Wakeup;
-pub(crate) use inbox::{Command, Handover, Inbox, Opening, Pull, Workers};
+use inbox::CommandQueue;
+pub(crate) use inbox::{Command, Handover, HttpFeedback, Inbox, Opening, Pull, Workers};
 use mio::{Events, Poll, Token, Waker};
-use prometheus::local::LocalIntCounter;
+use peers::Peers;
+use reading::Reads;
 pub(crate) use socket::Socket;
-use stream::Stream;
+use ticks::Ticks;
+use token_watch::TokenWatch;
 use tokio::{runtime::Handle, sync::mpsc};
+use uplink::Uplink;
+use writing::LastEncoding;
 
 use crate::{
     config::limit,
-    fanout::{Delivery, Shard, ShardSettings, SubscriberId},
+    fanout::{Shard, ShardSettings, SubscriberId},
     replication::Interest,
     state::RelayState,
-    wire::Encoding,
 };
 
+/// The poll token of the inbox. Every other token is the id of a subscriber.
 const WAKEUP: Token = Token(usize::MAX);
-const INBOX_COMMANDS: usize = 4096;
 const EVENTS_PER_TURN: usize = 1024;
-const READ_BUFFER_BYTES: usize = 16 << 10;
 
-/// What stands behind one of the shard's subscribers.
-#[derive(Default)]
-enum Peer {
-    #[default]
-    Vacant,
-    Stream(Stream),
-    Pull(mpsc::Sender<Delivery>),
-    Gateway(Arc<deltafan_gateway::Edge>),
-}
-
-/// By subscriber id, which is also the socket's token.
-#[derive(Default)]
-struct Peers(Vec<Peer>);
-
-impl Peers {
-    fn stream(&mut self, id: SubscriberId) -> Option<&mut Stream> {
-        match self.0.get_mut(id)? {
-            Peer::Stream(stream) => Some(stream),
-            Peer::Vacant | Peer::Pull(_) | Peer::Gateway(_) => None,
-        }
-    }
-
-    fn replace(&mut self, id: SubscriberId, peer: Peer) -> Peer {
-        if id >= self.0.len() {
-            self.0.resize_with(id + 1, Peer::default);
-        }
-        std::mem::replace(&mut self.0[id], peer)
-    }
-}
-
-/// Counted here and added to the shared metrics once a turn, so that threads do not contend.
-struct Counts {
-    updates_sent: LocalIntCounter,
-    sent_bytes: LocalIntCounter,
-    acks: LocalIntCounter,
-    nacks: LocalIntCounter,
-}
-
+/// A *turn* is one pass through the worker's loop. Each step does a bounded amount of work in a turn, so that
+/// none keeps the others waiting.
 struct Worker {
     number: u32,
     shard: Shard,
-    peers: Peers,
     /// The time at the start of the present batch of work.
     now: Instant,
-
     poll: Poll,
-    commands: mpsc::Receiver<Command>,
-    inbox: Inbox,
-    link: Option<Sender<Up>>,
-    interests: mpsc::Sender<(u32, Interest)>,
+    commands: CommandQueue,
+    uplink: Uplink,
+
+    peers: Peers,
+    /// The subscriber of each waiting pull, by the pull's ticket.
     pulls: HashMap<u64, SubscriberId>,
+    /// The subscriber of each edge of a gateway, by the edge's number.
     gateway_edges: HashMap<u64, SubscriberId>,
 
-    read_buffer: Vec<u8>,
-    last_message: Option<reading::Parsed>,
-    /// Streams that had more to read than one turn takes.
-    unread: Vec<SubscriberId>,
-    /// Streams past their allowance, to be read at the next tick.
-    throttled: Vec<SubscriberId>,
+    reads: Reads,
+    last_encoding: Option<LastEncoding>,
+    backlogs: Backlogs,
+    ticks: Ticks,
+    tokens: TokenWatch,
+    /// The streams that have been told to close, with the earliest deadline first.
+    closing: VecDeque<CloseDeadline>,
+    drain: Option<Drain>,
 
-    last_encoding: Option<writing::LastEncoding>,
-    /// Streams in the middle of a large update. They wait behind those with small ones.
-    bulk: VecDeque<SubscriberId>,
-    unencoded: Vec<(Arc<Encoding>, BTreeSet<SubscriberId>)>,
-    /// Streams with a backlog.
-    backlogged: BTreeSet<SubscriberId>,
-
-    ticks: ticks::Ticks,
-    tokens: tokens::TokenWatch,
-    /// Streams that have been told to close, each with the time at which it is removed anyway.
-    closing: VecDeque<(Instant, SubscriberId)>,
-    drain: Option<closing::Drain>,
-    /// The streams' tracing spans. It stays empty unless debug events are logged.
+    /// The streams' tracing spans. The map stays empty unless debug events are logged.
     spans: HashMap<SubscriberId, tracing::Span>,
-    counts: Counts,
+    counters: Counters,
     state: Arc<RelayState>,
     runtime: Handle,
 }
@@ -131,11 +101,10 @@ pub(crate) fn spawn(
     interests: mpsc::Sender<(u32, Interest)>,
 ) -> io::Result<Inbox> {
     let poll = Poll::new()?;
-    let wakeup =
-        Arc::new(Wakeup { waker: Waker::new(poll.registry(), WAKEUP)?, is_pending: Default::default() });
-    let (sender, commands) = mpsc::channel(INBOX_COMMANDS);
-    let inbox = Inbox { commands: sender, wakeup };
-    let (now, limits, metrics) = (Instant::now(), &state.config.limits, &state.metrics);
+    let commands = CommandQueue::new(Waker::new(poll.registry(), WAKEUP)?);
+    let inbox = commands.inbox();
+    let now = Instant::now();
+    let limits = &state.config.limits;
     let worker = Worker {
         number,
         shard: Shard::new(ShardSettings {
@@ -145,34 +114,22 @@ pub(crate) fn spawn(
             max_channels: limit(limits.max_channels, limits.max_channels_per_token),
             max_slots: limit(limits.max_slots, limits.max_slots_per_token),
         }),
-        peers: Peers::default(),
         now,
         poll,
         commands,
-        inbox: inbox.clone(),
-        link: None,
-        interests,
+        uplink: Uplink::new(number, interests),
+        peers: Peers::default(),
         pulls: HashMap::new(),
         gateway_edges: HashMap::new(),
-        read_buffer: vec![0; READ_BUFFER_BYTES],
-        last_message: None,
-        unread: Vec::new(),
-        throttled: Vec::new(),
+        reads: Reads::new(),
         last_encoding: None,
-        bulk: VecDeque::new(),
-        unencoded: Vec::new(),
-        backlogged: BTreeSet::new(),
-        ticks: ticks::Ticks::new(now),
-        tokens: tokens::TokenWatch::default(),
+        backlogs: Backlogs::default(),
+        ticks: Ticks::new(now),
+        tokens: TokenWatch::default(),
         closing: VecDeque::new(),
         drain: None,
         spans: HashMap::new(),
-        counts: Counts {
-            updates_sent: metrics.updates_sent.local(),
-            sent_bytes: metrics.sent_bytes.local(),
-            acks: metrics.acks.local(),
-            nacks: metrics.nacks.local(),
-        },
+        counters: Counters::new(&state.metrics),
         runtime: Handle::current(),
         state,
     };
@@ -184,13 +141,13 @@ impl Worker {
     fn run(mut self) {
         let mut events = Events::with_capacity(EVENTS_PER_TURN);
         while !self.finish_drain() {
-            let patience = self.patience();
-            if let Err(error) = self.poll.poll(&mut events, Some(patience)) {
+            let timeout = self.poll_timeout();
+            if let Err(error) = self.poll.poll(&mut events, Some(timeout)) {
                 assert_eq!(error.kind(), io::ErrorKind::Interrupted, "cannot wait for sockets: {error}");
             }
             self.now = Instant::now();
             for event in events.iter().filter(|event| event.token() != WAKEUP) {
-                self.handle_event(event);
+                self.handle_socket_event(event);
             }
             self.read_deferred();
             self.take_commands();
@@ -203,50 +160,38 @@ impl Worker {
         }
     }
 
-    fn patience(&self) -> Duration {
-        if self.shard.has_ready()
-            || !self.bulk.is_empty()
-            || !self.unread.is_empty()
+    /// How long the worker may sleep if no socket and no command wakes it.
+    fn poll_timeout(&self) -> Duration {
+        let has_work = self.shard.has_ready()
+            || self.backlogs.has_scheduled()
+            || self.reads.has_deferred()
             || !self.commands.is_empty()
-            || self.tokens.has_unchecked()
-        {
+            || self.tokens.has_unchecked();
+        if has_work {
             return Duration::ZERO;
         }
         let next_tick = self.ticks.next_tick;
-        self.shard
-            .next_deadline()
-            .map_or(next_tick, |due| due.min(next_tick))
-            .saturating_duration_since(self.now)
+        let wake_at = self.shard.next_deadline().map_or(next_tick, |due| due.min(next_tick));
+        wake_at.saturating_duration_since(self.now)
     }
 
-    fn handle_event(&mut self, event: &mio::event::Event) {
-        let id = event.token().0;
+    fn handle_socket_event(&mut self, event: &mio::event::Event) {
+        let Token(id) = event.token();
         let Some(stream) = self.peers.stream(id) else { return };
         stream.hung_up |= event.is_read_closed() || event.is_error();
-        let (read, write) =
-            ((event.is_readable() || stream.hung_up) && !stream.read_deferred, event.is_writable());
-        if write && stream.backlog.is_some() {
+        let should_read = (event.is_readable() || stream.hung_up) && !stream.read_deferred;
+        if event.is_writable() && stream.backlog.is_some() {
             self.schedule_flush(id);
         }
-        if read {
+        if should_read {
             self.read(id);
         }
     }
 
     fn send_up(&mut self) {
-        // The counters are flushed before the reports leave, so that whoever sees an ack at the center finds it counted here.
-        let Counts { updates_sent, sent_bytes, acks, nacks } = &self.counts;
-        [updates_sent, sent_bytes, acks, nacks].into_iter().for_each(LocalIntCounter::flush);
-        while let Some(message) = self.shard.poll_up() {
-            if let Some(link) = self.link.take_if(|link| link.try_send(message).is_err()) {
-                // A report is lost, so a new link is needed, on which every slot is announced again.
-                link.close("the center is not reading this relay's reports");
-            }
-        }
-        while let Ok(room) = self.interests.try_reserve()
-            && let Some(interest) = self.shard.poll_interest()
-        {
-            room.send((self.number, interest));
-        }
+        // The counters are flushed before the reports leave, so that whoever sees an ack at the center also
+        // finds it in this relay's metrics.
+        self.counters.flush();
+        self.uplink.send_from(&mut self.shard);
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use mio::net::TcpStream;
 use rustls::ServerConnection;
 
-/// Encrypted one record at a time, so that a full socket leaves no more than one in memory.
+/// Bytes are encrypted one record at a time, so that a full socket leaves at most one record in memory.
 const TLS_RECORD_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct Socket {
 
 /// What one read gave.
 pub(super) struct Arrived {
-    /// Zero at the end of the stream.
+    /// This is zero at the end of the stream.
     pub(super) size_bytes: usize,
     /// The kernel had no more, so another read would only cost a system call.
     pub(super) drained: bool,
@@ -49,12 +49,13 @@ impl Socket {
         }
     }
 
-    /// Writes what there is room for, and says how much that was.
+    /// Writes as much as the socket has room for, and returns how many bytes that was.
     pub(super) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Some(tls) = &mut self.tls else { return or_no_room(self.tcp.write(bytes)) };
+        let Some(tls) = &mut self.tls else { return zero_if_full(self.tcp.write(bytes)) };
         let mut taken = 0;
         while flush(tls, &mut self.tcp)? && taken < bytes.len() {
-            match tls.writer().write(&bytes[taken..bytes.len().min(taken + TLS_RECORD_BYTES)])? {
+            let record_end = bytes.len().min(taken + TLS_RECORD_BYTES);
+            match tls.writer().write(&bytes[taken..record_end])? {
                 0 => return Err(ErrorKind::WriteZero.into()),
                 more => taken += more,
             }
@@ -62,7 +63,7 @@ impl Socket {
         Ok(taken)
     }
 
-    /// Whether TLS still holds bytes that were written. Writing nothing pushes them on.
+    /// Whether TLS still holds bytes that the socket has not taken. An empty `write` tries to send them.
     pub(super) fn holds_unsent(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.wants_write())
     }
@@ -77,21 +78,22 @@ impl Socket {
     }
 }
 
-/// Returns whether everything went out.
+/// Sends the bytes that TLS holds, and returns whether all of them went out.
 fn flush(tls: &mut ServerConnection, tcp: &mut TcpStream) -> io::Result<bool> {
     while tls.wants_write() {
-        if or_no_room(tls.write_tls(tcp))? == 0 {
+        if zero_if_full(tls.write_tls(tcp))? == 0 {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-fn or_no_room(written: io::Result<usize>) -> io::Result<usize> {
+fn zero_if_full(written: io::Result<usize>) -> io::Result<usize> {
     written.or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
 }
 
-/// Notes whether the last read left room in its buffer.
+/// A reader that notes whether its last read left room in the buffer, which means that the kernel had no
+/// more.
 struct ShortReads<'a> {
     tcp: &'a mut TcpStream,
     drained: bool,
@@ -99,7 +101,9 @@ struct ShortReads<'a> {
 
 impl Read for ShortReads<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // The end of the stream is left for the caller to find, by reading once more.
-        self.tcp.read(buffer).inspect(|size| self.drained = (1..buffer.len()).contains(size))
+        let size_bytes = self.tcp.read(buffer)?;
+        // The end of the stream does not count as drained, so that the caller reads once more and finds it.
+        self.drained = size_bytes > 0 && size_bytes < buffer.len();
+        Ok(size_bytes)
     }
 }

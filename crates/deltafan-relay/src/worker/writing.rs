@@ -1,28 +1,31 @@
 //! The sweep: giving each ready subscriber what it lacks.
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Instant};
+use std::{io, sync::Arc, time::Instant};
 
 use deltafan_core::{Position, Signature};
 
 use super::{
-    Command, Peer, Worker,
-    closing::Ending,
-    stream::{Flushed, Phase, Stream},
+    Command, Worker,
+    closing::CloseCause,
+    peers::Peer,
+    stream::{FlushStop, Phase, Stream},
 };
 use crate::{
     fanout::{Delivery, Difference, EdgeError, Notice, SubscriberId},
-    wire::{Encoding, Format, Framing},
+    wire::{Encoded, Encoding, Format, Framing},
 };
 
 /// Between turns the worker reads acks and commands, so these bound how long those wait.
 const SUBSCRIBERS_PER_TURN: usize = 512;
-const BULK_BYTES_PER_TURN: usize = 2 << 20;
-/// A write of anything costs at least what this many bytes do.
+const BACKLOG_BYTES_PER_TURN: usize = 2 << 20;
+/// Each write is charged this many bytes more, for the cost of its system call.
 const BYTES_PER_WRITE: usize = 8 << 10;
-/// A larger update waits behind the small ones.
+/// An update of up to this size is written at once. A larger one becomes a backlog, and waits behind the
+/// small ones.
 const MAX_SWEPT_BYTES: usize = 16 << 10;
 
-/// The update last sent. Nearly every edge of a sweep gets the same, without a lock or a lookup.
+/// The update that was sent last. Nearly every edge of a sweep gets the same one, so keeping it here saves a
+/// lock and a lookup for each edge.
 pub(super) struct LastEncoding {
     from: Option<Position>,
     sig: Signature,
@@ -31,27 +34,31 @@ pub(super) struct LastEncoding {
 }
 
 impl Worker {
+    /// Serves the subscribers that are ready, and then writes some of the backlogs.
     pub(super) fn sweep(&mut self) {
         for _ in 0..SUBSCRIBERS_PER_TURN {
             let Some(id) = self.shard.next_ready() else { break };
             self.serve(id);
         }
         let mut written_bytes = 0;
-        while written_bytes < BULK_BYTES_PER_TURN
-            && let Some(id) = self.bulk.pop_front()
+        while written_bytes < BACKLOG_BYTES_PER_TURN
+            && let Some(id) = self.backlogs.next_scheduled()
         {
             written_bytes += BYTES_PER_WRITE + self.flush(id);
         }
+        // The cache can only drop an encoding that no worker holds.
         self.last_encoding = None;
     }
 
     /// Sends until the subscriber lacks nothing, or its socket is full.
     pub(super) fn serve(&mut self, id: SubscriberId) {
-        self.check_token_if_doubted(id);
+        if self.tokens.take(id) {
+            self.check_token(id);
+        }
         loop {
-            let (framing, shrinking) = match self.peers.0.get(id) {
+            let style = match self.peers.get(id) {
                 Some(Peer::Stream(stream)) if stream.backlog.is_none() && stream.phase == Phase::Open => {
-                    (stream.framing, stream.shrinking)
+                    stream.style
                 }
                 Some(Peer::Pull(_)) => return self.serve_pull(id),
                 Some(Peer::Gateway(edge)) => return self.serve_gateway_edge(id, &Arc::clone(edge)),
@@ -60,69 +67,56 @@ impl Worker {
             match self.shard.next_delivery(id, self.now) {
                 None => return,
                 Some(Delivery::Update(difference)) => {
-                    self.send_update(id, &difference, Format::Stream(framing, shrinking))
+                    self.send_update(id, &difference, Format::Stream(style.framing, style.shrinking))
                 }
-                Some(Delivery::Notice(notice)) => self.send_notice(id, &notice, framing),
-            }
-        }
-    }
-
-    fn serve_pull(&mut self, id: SubscriberId) {
-        while let Some(Peer::Pull(deliveries)) = self.peers.0.get(id)
-            && let Some(delivery) = self.shard.next_delivery(id, self.now)
-        {
-            let ends = delivery.ends_pull();
-            let is_current =
-                matches!(&delivery, Delivery::Notice(notice) if matches!(**notice, Notice::Current(..)));
-            let request_is_gone = (ends || is_current) && deliveries.try_send(delivery).is_err();
-            if ends || request_is_gone {
-                // The subscriber stays, unserved, until the request says that it is over.
-                self.peers.replace(id, Peer::Vacant);
+                Some(Delivery::Notice(notice)) => self.send_notice(id, &notice, style.framing),
             }
         }
     }
 
     fn send_update(&mut self, id: SubscriberId, difference: &Difference, format: Format) {
         let from = difference.from.as_ref().map(|from| from.position());
-        let same = |last: &LastEncoding| {
-            (last.format, &last.sig, &last.from) == (format, &difference.identity(), &from)
+        let is_same = |last: &LastEncoding| {
+            last.format == format && last.sig == difference.identity() && last.from == from
         };
-        let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
+        let last = self.last_encoding.take().filter(is_same).unwrap_or_else(|| {
             let encoding = self.state.encodings.of(difference, format, self.now);
             LastEncoding { from, sig: difference.identity(), format, encoding }
         });
-        self.counts.updates_sent.inc();
+        self.counters.updates_sent.inc();
         if let Some(stream) = self.peers.stream(id) {
             stream.allowance.expect_answer();
-            match encoded.encoding.get().flatten().filter(|it| it.ends_update()).map(|it| &*it.parts) {
-                Some([whole]) if whole.len() <= MAX_SWEPT_BYTES => {
-                    self.counts.sent_bytes.inc_by(whole.len() as u64);
+            match last.encoding.ready().and_then(Encoded::as_single_part) {
+                Some(whole) if whole.len() <= MAX_SWEPT_BYTES => {
+                    self.counters.sent_bytes.inc_by(whole.len() as u64);
                     self.send(id, |stream, now| stream.send(whole, now));
                 }
                 _ => {
-                    stream.begin_update(Arc::clone(&encoded.encoding), self.now);
+                    stream.begin_update(Arc::clone(&last.encoding), self.now);
                     self.schedule_flush(id);
                 }
             }
         }
-        self.last_encoding = Some(encoded);
+        self.last_encoding = Some(last);
     }
 
     fn send_notice(&mut self, id: SubscriberId, notice: &Notice, framing: Framing) {
-        if let (Notice::Error(channel, error), Some(span)) = (notice, self.spans.get(&id)) {
+        if let Notice::Error(channel, error) = notice
+            && let Some(span) = self.spans.get(&id)
+        {
             tracing::debug!(parent: span, ?channel, code = error.code(), "sent an error");
         }
         let frame = framing.notice(&notice.to_message());
-        self.counts.sent_bytes.inc_by(frame.len() as u64);
+        self.counters.sent_bytes.inc_by(frame.len() as u64);
         self.send(id, |stream, now| stream.send(&frame, now));
-        // An SSE stream has one subscription, and no way to make another.
-        if let (Framing::Sse { .. }, Notice::Error(_, error)) = (framing, notice)
+        // An SSE stream that has lost its one subscription has no way to make another, so it ends.
+        if let Framing::Sse(_) = framing
+            && let Notice::Error(_, error) = notice
             && !self.shard.has_subscriptions(id)
         {
-            self.close(
-                id,
-                if *error == EdgeError::Superseded { Ending::Superseded } else { Ending::Refused },
-            );
+            let cause =
+                if *error == EdgeError::Superseded { CloseCause::Superseded } else { CloseCause::Refused };
+            self.close(id, cause);
         }
     }
 
@@ -142,9 +136,11 @@ impl Worker {
 
     pub(super) fn schedule_flush(&mut self, id: SubscriberId) {
         let backlog = self.peers.stream(id).and_then(|stream| stream.backlog.as_mut());
-        if backlog.is_some_and(|backlog| !std::mem::replace(&mut backlog.scheduled, true)) {
-            self.bulk.push_back(id);
-            self.backlogged.insert(id);
+        if let Some(backlog) = backlog
+            && !backlog.scheduled
+        {
+            backlog.scheduled = true;
+            self.backlogs.schedule(id);
             self.shard.set_receiving(id, true);
         }
     }
@@ -154,37 +150,37 @@ impl Worker {
         let Some(stream) = self.peers.stream(id) else { return 0 };
         let Some(backlog) = &mut stream.backlog else { return 0 };
         backlog.scheduled = false;
-        let Ok((flushed, part_bytes)) = stream.flush(&self.state.encodings, self.now) else {
+        let Ok(flushed) = stream.flush(&self.state.encodings, self.now) else {
             self.abandon(id);
             return 0;
         };
-        self.counts.sent_bytes.inc_by(part_bytes as u64);
-        match flushed {
-            Flushed::UntilRoom => {}
-            Flushed::OnePart => self.schedule_flush(id),
-            Flushed::UntilEncoded(encoding) => self.wait_for(encoding, id),
-            Flushed::Everything => {
-                // Pings that were stuck behind a long transfer must not count against it.
+        self.counters.sent_bytes.inc_by(flushed.part_bytes as u64);
+        match flushed.stop {
+            // The socket's next writable event schedules the stream again.
+            FlushStop::SocketFull => {}
+            FlushStop::TurnOver => self.schedule_flush(id),
+            FlushStop::NotEncoded(encoding) => self.wait_for(encoding, id),
+            FlushStop::Done => {
+                // The edge could not reply to pings during a long update, so its silence counts from now.
                 stream.heard_at = self.now;
                 if stream.phase != Phase::Open {
                     stream.socket.finish();
                 }
-                self.backlogged.remove(&id);
+                self.backlogs.remove(id);
                 self.shard.set_receiving(id, false);
                 self.shard.wake(id);
             }
         }
-        part_bytes
+        flushed.part_bytes
     }
 
+    /// Sets a stream aside until `encoding` is finished. One task wakes the worker for all streams that wait for it.
     fn wait_for(&mut self, encoding: Arc<Encoding>, id: SubscriberId) {
-        if let Some((_, waiting)) = self.unencoded.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &encoding))
-        {
-            waiting.insert(id);
+        let is_first = self.backlogs.wait_for(&encoding, id);
+        if !is_first {
             return;
         }
-        self.unencoded.push((Arc::clone(&encoding), BTreeSet::from([id])));
-        let inbox = self.inbox.clone();
+        let inbox = self.commands.inbox();
         self.runtime.spawn(async move {
             encoding.finished().await;
             inbox.send(Command::Encoded).await
@@ -192,8 +188,8 @@ impl Worker {
     }
 
     pub(super) fn resume_encoded(&mut self) {
-        let finished: Vec<_> =
-            self.unencoded.extract_if(.., |(encoding, _)| encoding.get().is_some()).collect();
-        finished.into_iter().flat_map(|(_, waiting)| waiting).for_each(|id| self.schedule_flush(id));
+        for id in self.backlogs.take_encoded() {
+            self.schedule_flush(id);
+        }
     }
 }

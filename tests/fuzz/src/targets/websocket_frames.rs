@@ -1,7 +1,7 @@
 //! A client's WebSocket bytes mean the same however they are split. The input's first four bytes
 //! give the sizes of the reads.
 
-use deltafan_relay::wire::websocket::{Close, Decoder, Inbound};
+use deltafan_relay::wire::websocket::{Close, Decoder, Inbound, Rules};
 
 const MAX_MESSAGE_BYTES: usize = 300;
 
@@ -20,7 +20,8 @@ fn decode(mut stream: &[u8], sizes: impl Iterator<Item = usize>) -> (Vec<Frame>,
     let mut reads =
         sizes.map_while(|size| stream.split_off(..size.min(stream.len())).filter(|read| !read.is_empty()));
     let outcome = reads.try_for_each(|read| {
-        decoder.feed(&mut read.to_vec(), MAX_MESSAGE_BYTES, true, |frame| {
+        let rules = Rules { max_message_bytes: MAX_MESSAGE_BYTES, allows_deflate: true };
+        decoder.feed(&mut read.to_vec(), rules, |frame| {
             let (kind, payload): (_, &[u8]) = match frame {
                 Inbound::Message(payload) => ('m', payload),
                 Inbound::Ping(payload) => ('p', payload),
