@@ -1,24 +1,52 @@
-//! A center with its store and relays, and short words for what tests do to it.
+//! The test bench: a center with its store and relays, and a method for each thing that tests do to it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{self as api, ErrorCode, PublishRequest, StatusQuery};
-use deltafan_core::{Change, ChannelName, Content, Profile, SigningKey, Version};
+use deltafan_core::{Change, ChannelName, Content, Position, Profile, SignedPosition, SigningKey, Version};
 use deltafan_link::{Acked, Announcement, ChannelReport, Down, Hello, Rejected, Report, Up};
 
-use super::relay::Relay;
+use super::relay::{Edge, Held, Relay};
 use crate::machine::*;
 use crate::store::{Batch, MemoryRows, Scan, StoreError, Table};
 
 /// Unwraps a reply that is of the given type of the API.
 macro_rules! reply {
-    ($kind:ident, $answer:expr) => {
-        $answer.and_then($crate::machine::Reply::into_body::<deltafan_api::$kind>).unwrap()
+    ($kind:ident, $response:expr) => {
+        $response.and_then($crate::machine::Reply::into_body::<deltafan_api::$kind>).unwrap()
     };
 }
 pub(super) use reply;
 
+/// The index of the bench's first relay, which is the only one in most tests.
+pub(super) const RELAY: usize = 0;
+/// An hour and a day, in seconds.
+pub(super) const HOUR: u64 = 60 * 60;
+pub(super) const DAY: u64 = 24 * HOUR;
+
+/// How the edges stand with the newest version.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct EdgeCounts {
+    pub(super) acked: u64,
+    pub(super) failed: u64,
+    pub(super) pending: u64,
+    pub(super) offline: u64,
+    pub(super) held: u64,
+    pub(super) expected: u64,
+}
+
+pub(super) const NO_EDGES: EdgeCounts =
+    EdgeCounts { acked: 0, failed: 0, pending: 0, offline: 0, held: 0, expected: 0 };
+
+/// What a relay serves to the edges that no rollout has admitted.
+#[derive(Debug, PartialEq)]
+pub(super) struct Served {
+    pub(super) version: u64,
+    pub(super) content: Content,
+}
+
+/// The channel that the bench's methods act on.
 pub(super) fn channel() -> ChannelName {
     "waf".parse().unwrap()
 }
@@ -31,8 +59,8 @@ pub(super) fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-pub(super) fn code(answer: Response) -> ErrorCode {
-    answer.expect_err("a refusal").code
+pub(super) fn code(response: Response) -> ErrorCode {
+    response.expect_err("a refusal").code
 }
 
 pub(super) fn changes(pairs: &[(&str, &str)]) -> PublishRequest {
@@ -49,7 +77,13 @@ pub(super) fn key() -> SigningKey {
     SigningKey::from_seed(&[7; 32])
 }
 
-/// A center that has yet to be given its ledger, and that ledger.
+/// Signs the position of a version that is not a deletion.
+pub(super) fn sign(keys: &[SigningKey], channel: &ChannelName, position: Position) -> SignedPosition {
+    let is_deleted = false;
+    SignedPosition::sign(keys, channel, position, is_deleted)
+}
+
+/// Loads a center from `rows`. Its ledger is returned beside it, so that a test can hand that over later.
 pub(super) fn load(
     rows: &MemoryRows,
     settings: &Settings,
@@ -57,10 +91,14 @@ pub(super) fn load(
 ) -> Result<(Center, LoadedLedger), LoadError> {
     let mut loader = Loader::new(settings.clone(), vec![key()], now);
     while let Some(scan) = loader.next_scan()? {
-        rows.scan_all(scan).into_iter().try_for_each(|row| loader.add(row))?;
+        for row in rows.scan_all(scan) {
+            loader.add(row)?;
+        }
     }
     let (center, mut ledger) = loader.finish(now)?;
-    rows.scan_all(ledger.scan()).into_iter().try_for_each(|row| ledger.add(row))?;
+    for row in rows.scan_all(ledger.scan()) {
+        ledger.add(row)?;
+    }
     Ok((center, ledger.finish()?))
 }
 
@@ -72,6 +110,7 @@ pub(super) struct Bench {
     pub(super) settings: Settings,
     /// While true, commits wait in `commits`.
     pub(super) holds_commits: bool,
+    /// While true, jobs wait in `jobs`.
     pub(super) holds_jobs: bool,
     /// While true, the center gets no further than one slice of its sweeps with each `run`.
     pub(super) holds_sweeps: bool,
@@ -117,16 +156,17 @@ impl Bench {
         Self::new().and_fleet(edges)
     }
 
+    /// Gives this bench the fleet that [`Self::with_fleet`] describes.
     pub(super) fn and_fleet(self, edges: u32) -> Self {
         let mut bench = self;
         bench.put("a", "1");
         bench.add_relay("eu");
-        let slots = bench.join(0, "e", edges, "");
-        bench.ack(0, 1, slots);
+        let slots = bench.join(RELAY, "e", edges, "");
+        bench.ack(RELAY, 1, slots);
         bench
     }
 
-    /// As `kill -9` and a start. The relays stay away until they `connect`.
+    /// Restarts the center as if after `kill -9`. The relays stay away until they `connect`.
     pub(super) fn restart(&mut self) {
         let ledger = self.restart_without_ledger();
         self.load_ledger(ledger);
@@ -140,16 +180,17 @@ impl Bench {
     pub(super) fn restart_without_ledger(&mut self) -> LoadedLedger {
         self.commits.clear();
         self.jobs.clear();
-        let ledger;
-        (self.center, ledger) = load(&self.rows, &self.settings, self.now).unwrap();
+        let (center, ledger) = load(&self.rows, &self.settings, self.now).unwrap();
+        self.center = center;
         self.run();
         ledger
     }
 
+    /// Carries out the center's outputs until it has none left, apart from the work that is being held.
     pub(super) fn run(&mut self) {
         loop {
             match self.center.poll(self.now) {
-                Some(Output::Reply(id, answer)) => assert!(self.responses.insert(id, answer).is_none()),
+                Some(Output::Reply(id, response)) => assert!(self.responses.insert(id, response).is_none()),
                 Some(Output::Record(_)) => {}
                 Some(Output::Commit(id, batch)) => self.commits.push_back((id, batch)),
                 Some(Output::Job(job)) => self.jobs.push_back(job),
@@ -166,12 +207,12 @@ impl Bench {
     pub(super) fn finish_commit(&mut self) {
         let (id, batch) = self.commits.pop_front().unwrap();
         assert!(batch.lane().is_some());
-        let outcome =
+        let result =
             if self.store_is_down { Err(StoreError::Unavailable("disk full".into())) } else { Ok(()) };
-        if outcome.is_ok() {
+        if result.is_ok() {
             self.rows.apply(&batch);
         }
-        self.center.handle_committed(id, outcome, self.now);
+        self.center.handle_committed(id, result, self.now);
     }
 
     pub(super) fn finish_job(&mut self) {
@@ -183,14 +224,14 @@ impl Bench {
     fn deliver(&mut self, link: LinkId, down: Down) {
         let Some(relay) = self.relays.iter_mut().find(|relay| relay.link == link) else { return };
         relay.heard.push(down.clone());
-        let answer = match down {
+        let reply = match down {
             Down::Transfer(transfer) => {
                 let channel = transfer.channel.clone();
                 relay.take(transfer);
-                relay.confirms.then(|| Up::Follow(relay.follow(&channel, true)))
+                relay.confirms.then(|| Up::Follow(relay.confirmation(&channel)))
             }
             Down::Fetch(channel) => {
-                let (position, content) = relay.copies[&channel].stable.clone().unwrap();
+                let Held { signed: position, content } = relay.copies[&channel].stable.clone().unwrap();
                 Some(Up::Fetched {
                     channel,
                     position,
@@ -203,8 +244,8 @@ impl Bench {
             }
             _ => None,
         };
-        if let Some(answer) = answer {
-            self.center.handle_relay_message(link, answer, self.now);
+        if let Some(reply) = reply {
+            self.center.handle_relay_message(link, reply, self.now);
         }
     }
 
@@ -229,7 +270,7 @@ impl Bench {
     }
 
     pub(super) fn response(&mut self, id: RequestId) -> Response {
-        self.responses.remove(&id).expect("the request has been answered")
+        self.responses.remove(&id).expect("the request has its response")
     }
 
     pub(super) fn ask(&mut self, request: impl Into<AnyRequest>) -> Response {
@@ -259,8 +300,8 @@ impl Bench {
     }
 
     pub(super) fn get(&mut self, key: &str) -> Option<String> {
-        let answer = self.read(Read::value(key.parse().unwrap(), None));
-        let value: deltafan_core::Value = answer.ok()?.into_body().unwrap();
+        let response = self.read(Read::value(key.parse().unwrap(), None));
+        let value: deltafan_core::Value = response.ok()?.into_body().unwrap();
         Some(String::from_utf8(value.load().unwrap().to_vec()).unwrap())
     }
 
@@ -278,20 +319,22 @@ impl Bench {
         )
     }
 
-    /// Acked, failed, pending, offline, held and expected, for the newest version.
-    pub(super) fn counts(&mut self) -> [u64; 6] {
+    pub(super) fn counts(&mut self) -> EdgeCounts {
         let counts = reply!(Status, self.ask(Request::status(channel(), StatusQuery::default()))).counts;
-        [counts.acked, counts.failed, counts.pending, counts.offline, counts.held, counts.expected]
+        let api::Counts { acked, failed, pending, offline, held, expected, .. } = counts;
+        EdgeCounts { acked, failed, pending, offline, held, expected }
     }
 
+    /// Starts a wait for `percent` of the edges to ack the newest version.
     pub(super) fn wait(&mut self, percent: f64) -> RequestId {
         let query =
             StatusQuery { version: None, wait: Some(percent), timeout: Some(600.0), ..Default::default() };
         self.start(Request::status(channel(), query))
     }
 
+    /// Whether the wait was reached, or `None` while it goes on.
     pub(super) fn reached(&mut self, wait: RequestId) -> Option<bool> {
-        self.responses.remove(&wait).map(|answer| reply!(Status, answer).reached.unwrap())
+        self.responses.remove(&wait).map(|response| reply!(Status, response).reached.unwrap())
     }
 
     pub(super) fn stored_rows(&self, table: Table) -> usize {
@@ -303,21 +346,27 @@ impl Bench {
         let mut relay = Relay::new(region);
         relay.copies.insert(channel(), Default::default());
         self.relays.push(relay);
-        self.connect(self.relays.len() - 1, &[]);
+        self.connect(self.relays.len() - 1);
         self.relays.len() - 1
     }
 
     /// Opens a link, follows what the relay holds, and announces its online edges.
-    pub(super) fn connect(&mut self, relay: usize, warm: &[&str]) {
+    pub(super) fn connect(&mut self, relay: usize) {
+        self.connect_warm(relay, &[]);
+    }
+
+    /// Connects a relay that also asks for every channel that matches one of the patterns in `warm`.
+    pub(super) fn connect_warm(&mut self, relay: usize, warm: &[&str]) {
         self.begin_to_connect(relay, warm);
         self.say(relay, Up::Report(Report { announced_all: true, ..Report::default() }));
     }
 
-    /// The same, but the relay has yet to say that those were all.
+    /// Connects a relay, which does not yet say that it has announced all its edges.
     pub(super) fn begin_to_connect(&mut self, relay: usize, warm: &[&str]) {
         self.last_id += 1;
         let own = &mut self.relays[relay];
-        (own.link, own.mark) = (LinkId(self.last_id), 0);
+        own.link = LinkId(self.last_id);
+        own.mark = 0;
         own.heard.clear();
         let hello = Hello {
             joining: Default::default(),
@@ -335,7 +384,7 @@ impl Bench {
             crate::machine::Admitted { token: own.token.parse().ok(), ..Default::default() },
             self.now,
         );
-        for follow in own.copies.keys().map(|name| own.follow(name, false)).collect::<Vec<_>>() {
+        for follow in own.copies.keys().map(|name| own.follow(name)).collect::<Vec<_>>() {
             self.say(relay, Up::Follow(follow));
         }
         let online: Vec<u32> = self.relays[relay].online.iter().copied().collect();
@@ -352,6 +401,7 @@ impl Bench {
         self.run();
     }
 
+    /// Sends a report on the bench's channel, with whatever `fill` puts in it.
     pub(super) fn report(&mut self, relay: usize, fill: impl FnOnce(&mut ChannelReport)) {
         let mut part = ChannelReport::new(channel());
         fill(&mut part);
@@ -366,7 +416,10 @@ impl Bench {
     pub(super) fn join(&mut self, relay: usize, prefix: &str, count: u32, labels: &str) -> Vec<u32> {
         let edges = &mut self.relays[relay].edges;
         let slots: Vec<u32> = (edges.len() as u32..).take(count as usize).collect();
-        edges.extend((0..count).map(|number| (format!("{prefix}{number}"), labels.parse().unwrap())));
+        edges.extend(
+            (0..count)
+                .map(|number| Edge { id: format!("{prefix}{number}"), labels: labels.parse().unwrap() }),
+        );
         self.rejoin(relay, slots.clone());
         slots
     }
@@ -375,10 +428,10 @@ impl Bench {
         let own = &mut self.relays[relay];
         let announce = |slot| {
             own.online.insert(slot);
-            let (edge, labels) = &own.edges[slot as usize];
+            let Edge { id, labels } = &own.edges[slot as usize];
             let profile = Profile { labels: labels.clone(), presence: own.presence, ..Profile::default() };
             let token = own.edge_token.map(|token| token.parse().unwrap());
-            Announcement { token, ..Announcement::new(slot, edge.parse().unwrap(), profile) }
+            Announcement { token, ..Announcement::new(slot, id.parse().unwrap(), profile) }
         };
         let joined = slots.into_iter().map(announce).collect();
         self.report(relay, |report| report.announced = joined);
@@ -393,7 +446,10 @@ impl Bench {
     pub(super) fn say_goodbye(&mut self, relay: usize, slots: impl IntoIterator<Item = u32>) {
         let left: deltafan_link::Slots = slots.into_iter().collect();
         self.relays[relay].online.retain(|slot| !left.contains(*slot));
-        self.report(relay, |report| (report.goodbye, report.left) = (left.clone(), left));
+        self.report(relay, |report| {
+            report.goodbye = left.clone();
+            report.left = left;
+        });
     }
 
     pub(super) fn ack(&mut self, relay: usize, version: u64, slots: impl IntoIterator<Item = u32>) {
@@ -413,9 +469,8 @@ impl Bench {
         self.report(relay, |report| report.rejected.push(rejected));
     }
 
-    /// The version and content that the relay serves to everyone.
-    pub(super) fn served(&self, relay: usize) -> (u64, Content) {
-        let (signed, content) = self.relays[relay].copies[&channel()].stable.clone().unwrap();
-        (signed.position.version.get(), content)
+    pub(super) fn served(&self, relay: usize) -> Served {
+        let Held { signed, content } = self.relays[relay].copies[&channel()].stable.clone().unwrap();
+        Served { version: signed.position.version.get(), content }
     }
 }

@@ -1,3 +1,5 @@
+//! What the center sends to each relay, and when.
+
 use deltafan_api::SettingsChange;
 use deltafan_core::{Content, SigningKey};
 use deltafan_link::{Down, Follow, Lookup, LookupOutcome, Up};
@@ -9,25 +11,25 @@ use crate::machine::*;
 fn a_slow_relay_gets_one_net_difference_and_shows_its_lag() {
     let mut bench = Bench::with_fleet(1);
     let quick = bench.add_relay("us");
-    bench.relays[0].confirms = false;
-    bench.relays[0].heard.clear();
+    bench.relays[RELAY].confirms = false;
+    bench.relays[RELAY].heard.clear();
     for n in 2..=20 {
         bench.put("a", &n.to_string());
     }
     bench.pass(seconds(3));
-    assert_eq!((bench.relays[0].transfers().len(), bench.served(quick).0), (1, 20));
+    assert_eq!(bench.relays[RELAY].transfers().len(), 1);
+    assert_eq!(bench.served(quick).version, 20);
     assert_eq!(
         bench.center.relays(bench.now).iter().map(|it| it.lag_seconds).collect::<Vec<_>>(),
         [3.0, 0.0]
     );
 
-    bench.relays[0].confirms = true;
-    bench.say(0, Up::Follow(bench.relays[0].follow(&channel(), true)));
-    let transfers = bench.relays[0].transfers();
-    assert_eq!(
-        (transfers.len(), transfers[1].from, transfers[1].changes.listed().unwrap().len()),
-        (2, v(2), 1)
-    );
+    bench.relays[RELAY].confirms = true;
+    bench.say(RELAY, Up::Follow(bench.relays[RELAY].confirmation(&channel())));
+    let transfers = bench.relays[RELAY].transfers();
+    assert_eq!(transfers.len(), 2);
+    assert_eq!(transfers[1].from, v(2));
+    assert_eq!(transfers[1].changes.listed().unwrap().len(), 1);
     assert_eq!(bench.center.relays(bench.now)[0].lag_seconds, 0.0);
 }
 
@@ -37,38 +39,41 @@ fn a_returning_relay_gets_a_delta_while_history_reaches_and_else_a_snapshot() {
     bench.put("kept", "1");
     bench.add_relay("eu");
     for (missed, from) in [(0, 1), (3, 1), (10, 0)] {
-        bench.disconnect(0);
+        bench.disconnect(RELAY);
         for n in 0..missed {
             bench.put("a", &format!("{missed}.{n}"));
         }
         bench.restart();
-        bench.connect(0, &[]);
-        assert_eq!(bench.relays[0].transfers()[0].from, v(from));
-        assert_eq!(Some(bench.served(0).1.digest()), bench.info().digest);
+        bench.connect(RELAY);
+        assert_eq!(bench.relays[RELAY].transfers()[0].from, v(from));
+        assert_eq!(Some(bench.served(RELAY).content.digest()), bench.info().digest);
     }
     assert!(!bench.info().diverged);
 }
 
 #[test]
-fn following_an_unpublished_channel_is_answered_and_leaves_nothing_behind() {
+fn following_an_unpublished_channel_gets_a_reply_and_leaves_nothing_behind() {
     let mut bench = Bench::new();
     bench.add_relay("eu");
-    assert!(bench.relays[0].transfers()[0].stable.is_none());
-    bench.say(0, Up::Unfollow(channel()));
+    assert!(bench.relays[RELAY].transfers()[0].stable.is_none());
+    bench.say(RELAY, Up::Unfollow(channel()));
     assert_eq!(bench.center.channels().len(), 0);
 }
 
 #[test]
 fn a_relay_that_keeps_refusing_is_sent_a_snapshot_at_once_and_then_slowly() {
     let mut bench = Bench::with_fleet(1);
-    bench.relays[0].confirms = false;
-    bench.relays[0].heard.clear();
+    bench.relays[RELAY].confirms = false;
+    bench.relays[RELAY].heard.clear();
     for _ in 0..5 {
-        bench.say(0, Up::Follow(Follow { snapshot: true, ..bench.relays[0].follow(&channel(), true) }));
+        bench.say(
+            RELAY,
+            Up::Follow(Follow { snapshot: true, ..bench.relays[RELAY].confirmation(&channel()) }),
+        );
     }
-    assert_eq!(bench.relays[0].transfers().iter().map(|it| it.from).collect::<Vec<_>>(), [v(0)]);
+    assert_eq!(bench.relays[RELAY].transfers().iter().map(|it| it.from).collect::<Vec<_>>(), [v(0)]);
     bench.pass(seconds(1));
-    assert_eq!(bench.relays[0].transfers().len(), 2);
+    assert_eq!(bench.relays[RELAY].transfers().len(), 2);
 }
 
 #[test]
@@ -81,7 +86,7 @@ fn warm_and_public_channels_are_sent_unasked() {
     publish(&mut bench, "warm.old");
     publish(&mut bench, "flags");
     bench.add_relay("eu");
-    bench.connect(0, &["warm.*"]);
+    bench.connect_warm(RELAY, &["warm.*"]);
     publish(&mut bench, "warm.new");
     publish(&mut bench, "cold");
     let public = Write::settings(SettingsChange { public: Some(true), ..SettingsChange::default() });
@@ -90,7 +95,7 @@ fn warm_and_public_channels_are_sent_unasked() {
     let held = |bench: &Bench, relay: usize| {
         bench.relays[relay].copies.keys().map(|it| it.to_string()).collect::<Vec<_>>()
     };
-    assert_eq!(held(&bench, 0), ["flags", "waf", "warm.new", "warm.old"]);
+    assert_eq!(held(&bench, RELAY), ["flags", "waf", "warm.new", "warm.old"]);
     bench.restart();
     bench.add_relay("us");
     assert_eq!(held(&bench, 1), ["flags", "waf"]);
@@ -103,21 +108,21 @@ fn a_new_signing_key_signs_what_relays_already_hold() {
     let newer = SigningKey::from_seed(&[8; 32]);
     bench.center.set_signing_keys(vec![key(), newer.clone()]);
     bench.run();
-    let transfer = bench.relays[0].transfers().pop().unwrap();
+    let transfer = bench.relays[RELAY].transfers().pop().unwrap();
     assert_eq!(transfer.changes, Default::default());
     for signer in [key(), newer] {
         assert!(transfer.stable.as_ref().unwrap().is_vouched_for(&channel(), &[signer.update_key()]));
     }
 }
 
+/// The first relay asks about `version`. With `signed`, it shows the center's signature for that content.
 pub(super) fn look_up(bench: &mut Bench, version: u64, signed: Option<&Content>) -> LookupOutcome {
-    let base = v(bench.served(0).0);
+    let base = v(bench.served(RELAY).version);
     let position =
         |content: &Content| deltafan_core::Position { version: v(version), digest: content.digest() };
-    let signed = signed
-        .map(|content| deltafan_core::SignedPosition::sign(&[key()], &channel(), position(content), false));
-    bench.say(0, Up::Lookup(Lookup { channel: channel(), version: v(version), signed, base }));
-    match bench.relays[0].heard.pop() {
+    let signed = signed.map(|content| sign(&[key()], &channel(), position(content)));
+    bench.say(RELAY, Up::Lookup(Lookup { channel: channel(), version: v(version), signed, base }));
+    match bench.relays[RELAY].heard.pop() {
         Some(Down::LookedUp { outcome, .. }) => outcome,
         other => panic!("expected a reply to the lookup, got {other:?}"),
     }
@@ -132,7 +137,7 @@ fn a_lookup_gives_the_way_back_to_a_version_that_history_holds() {
         panic!("not found")
     };
     let old = content(&[("a", "1")]);
-    assert_eq!(super::relay::apply(&bench.served(0).1, &changes, old.digest()), old);
+    assert_eq!(super::relay::apply(&bench.served(RELAY).content, &changes, old.digest()), old);
     assert_eq!(position.version, v(1));
     assert_eq!(look_up(&mut bench, 9, None), LookupOutcome::Gone);
     assert!(!bench.info().diverged);
@@ -144,7 +149,7 @@ fn an_edit_of_a_large_value_is_packed_once_for_all_relays() {
         (0..20_000).map(|line| format!("{}\n", line * 7919 + u32::from(line == edited))).collect::<String>()
     };
     let mut bench = Bench::with_fleet(0);
-    let relays = [0, bench.add_relay("us"), bench.add_relay("asia")];
+    let relays = [RELAY, bench.add_relay("us"), bench.add_relay("asia")];
     bench.put("list", &list(1));
     bench.holds_jobs = true;
     bench.start_write(Write::publish(changes(&[("list", &list(10_000))])));
@@ -152,15 +157,15 @@ fn an_edit_of_a_large_value_is_packed_once_for_all_relays() {
         bench.finish_job();
         bench.run();
     }
-    // It is of the kind that waits for no relay's catching up.
+    // The packing is a write's job, so it does not queue behind relays that are catching up.
     assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Write]);
 
     // The job outlives the relay for which it was started.
-    bench.disconnect(0);
+    bench.disconnect(RELAY);
     bench.holds_jobs = false;
     bench.run();
     for relay in &relays[1..] {
-        assert_eq!(bench.served(*relay).1.get("list").unwrap(), &list(10_000));
+        assert_eq!(bench.served(*relay).content.get("list").unwrap(), &list(10_000));
         assert!(bench.relays[*relay].transfers().last().unwrap().changes.size_bytes() < 100);
     }
 }

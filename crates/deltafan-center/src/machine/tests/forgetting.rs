@@ -1,4 +1,5 @@
-//! A forget holds through crashes and late reports, and nothing else takes an edge that was shown off a list.
+//! A forget holds through crashes and late reports. Nothing else takes an edge off a list on which a call has
+//! shown it.
 
 use deltafan_api::{ErrorCode, ForgetRequest};
 use deltafan_core::Presence;
@@ -20,37 +21,37 @@ fn forget_e0(bench: &mut Bench) -> Response {
 #[test]
 fn a_report_that_was_on_its_way_does_not_undo_a_forget_after_a_restart() {
     let mut bench = Bench::with_fleet(1);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     forget_e0(&mut bench).unwrap();
     bench.restart();
-    bench.connect(0, &[]);
-    bench.report(0, |report| {
+    bench.connect(RELAY);
+    bench.report(RELAY, |report| {
         report.announced.push(Announcement { online: false, ..announcement(0, "e0", "") });
     });
     assert_eq!(bench.info().counts.total, 0);
 
-    let rows_with_the_note = bench.stored_rows(Table::Ledger);
-    bench.pass(seconds(3 * 60 * 60));
-    assert_eq!(bench.stored_rows(Table::Ledger), rows_with_the_note - 1);
+    let rows_with_the_forget = bench.stored_rows(Table::Ledger);
+    bench.pass(seconds(3 * HOUR));
+    assert_eq!(bench.stored_rows(Table::Ledger), rows_with_the_forget - 1);
 }
 
 #[test]
 fn a_dead_connection_that_a_relay_still_believes_in_does_not_undo_a_forget() {
     let mut bench = Bench::with_fleet(1);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     forget_e0(&mut bench).unwrap();
     // The reports that start a link carry no mark.
-    bench.relays[0].mark = 0;
-    bench.report(0, |report| report.announced.push(announcement(0, "e0", "")));
+    bench.relays[RELAY].mark = 0;
+    bench.report(RELAY, |report| report.announced.push(announcement(0, "e0", "")));
     bench.pass(seconds(90));
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     assert_eq!(bench.info().counts.total, 0);
 }
 
 #[test]
 fn a_forget_that_cannot_be_stored_does_not_seem_to_be_done() {
     let mut bench = Bench::with_fleet(1);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.store_is_down = true;
     for _ in 0..2 {
         assert_eq!(code(forget_e0(&mut bench)), ErrorCode::OutcomeUnknown);
@@ -60,12 +61,12 @@ fn a_forget_that_cannot_be_stored_does_not_seem_to_be_done() {
 #[test]
 fn a_device_that_was_shown_to_have_woken_stays_on_the_list_through_a_crash() {
     let mut bench = fleet_of(Presence::Intermittent, 1);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.put("b", "2");
     bench.pass(seconds(5));
     assert_eq!(bench.info().counts.expected, 0);
 
-    bench.report(0, |report| {
+    bench.report(RELAY, |report| {
         let mut sleeper = announcement(0, "e0", "");
         sleeper.profile.presence = Presence::Intermittent;
         report.announced.push(sleeper);
@@ -78,17 +79,17 @@ fn a_device_that_was_shown_to_have_woken_stays_on_the_list_through_a_crash() {
 #[test]
 fn a_forgotten_edge_that_was_shown_to_be_back_stays_through_a_crash() {
     let mut bench = Bench::with_fleet(1);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     forget_e0(&mut bench).unwrap();
-    let mark = std::mem::take(&mut bench.relays[0].mark);
-    bench.rejoin(0, [0]);
+    let mark = std::mem::take(&mut bench.relays[RELAY].mark);
+    bench.rejoin(RELAY, [0]);
     bench.pass(seconds(5));
 
-    bench.relays[0].mark = mark;
-    bench.rejoin(0, [0]);
+    bench.relays[RELAY].mark = mark;
+    bench.rejoin(RELAY, [0]);
     assert_eq!(bench.info().counts.expected, 1);
     bench.restart();
-    bench.relays[0].online.clear();
-    bench.connect(0, &[]);
+    bench.relays[RELAY].online.clear();
+    bench.connect(RELAY);
     assert_eq!(bench.info().counts.expected, 1);
 }

@@ -1,3 +1,5 @@
+//! A channel's history: its limits, rollbacks, diffs and listings.
+
 use deltafan_api::{
     Cause, DiffQuery, ErrorCode, HistoryQuery, KeyChange, KeysQuery, PublishRequest, RollbackRequest,
 };
@@ -50,18 +52,23 @@ fn history_says_who_and_why_and_keeps_the_failures_that_a_fix_would_hide() {
     bench
         .publish(PublishRequest { message: Some("try".into()), ..changes(&[("a", "2"), ("b", "1")]) })
         .unwrap();
-    bench.nack(0, 2, "syntax", [0, 1]);
+    bench.nack(RELAY, 2, "syntax", [0, 1]);
     bench.put("a", "3");
-    bench.ack(0, 3, [0, 1]);
+    bench.ack(RELAY, 3, [0, 1]);
     bench.restart();
 
     let tried = versions(&mut bench).remove(1);
-    assert_eq!((tried.version, tried.author.as_str(), tried.message.as_deref()), (v(2), "ci", Some("try")));
-    assert_eq!((tried.cause, tried.changes, tried.counts.failed), (Cause::Publish, 2, 2));
+    assert_eq!(tried.version, v(2));
+    assert_eq!(tried.author.as_str(), "ci");
+    assert_eq!(tried.message.as_deref(), Some("try"));
+    assert_eq!(tried.cause, Cause::Publish);
+    assert_eq!(tried.changes, 2);
+    assert_eq!(tried.counts.failed, 2);
     assert_eq!(tried.reasons[0].reason, "syntax");
     let page =
         reply!(History, bench.read(Read::history(HistoryQuery { before: Some(v(3)), limit: Some(1) })));
-    assert_eq!((page.versions.len(), page.next), (1, Some(v(2))));
+    assert_eq!(page.versions.len(), 1);
+    assert_eq!(page.next, Some(v(2)));
 }
 
 #[test]
@@ -129,5 +136,6 @@ fn the_pages_of_a_key_listing_agree_while_publishes_go_on() {
         bench.read(Read::keys(KeysQuery { version: Some(first.version), after: first.next, ..query }))
     );
     let keys: Vec<_> = first.keys.iter().chain(&second.keys).map(|key| key.key.as_str()).collect();
-    assert_eq!((keys, second.next.as_ref()), (vec!["d/1", "d/2", "d/3"], None));
+    assert_eq!(keys, vec!["d/1", "d/2", "d/3"]);
+    assert_eq!(second.next.as_ref(), None);
 }

@@ -1,3 +1,5 @@
+//! How relays' reports become counts, and how those are saved, waited for and forgotten.
+
 use deltafan_api::{
     EdgeSearchQuery, EdgeState, EdgesQuery, ErrorCode, ForgetRequest, PrefixQuery, RollbackRequest,
 };
@@ -8,8 +10,6 @@ use super::bench::*;
 use crate::machine::*;
 use crate::store::Table;
 
-const DAY: u64 = 24 * 60 * 60;
-
 fn edge(bench: &mut Bench, id: &str) -> deltafan_api::EdgeDetail {
     reply!(EdgeDetail, bench.ask(Request::edge(Scope::All, id.parse().unwrap())))
 }
@@ -17,14 +17,18 @@ fn edge(bench: &mut Bench, id: &str) -> deltafan_api::EdgeDetail {
 #[test]
 fn a_steady_edge_is_expected_whether_it_left_before_the_publish_or_after() {
     let mut bench = Bench::with_fleet(5);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.put("a", "2");
-    bench.leave(0, [1]);
-    bench.ack(0, 2, [2]);
-    bench.nack(0, 2, "syntax", [3]);
-    assert_eq!(bench.counts(), [1, 1, 1, 2, 0, 5]);
+    bench.leave(RELAY, [1]);
+    bench.ack(RELAY, 2, [2]);
+    bench.nack(RELAY, 2, "syntax", [3]);
+    assert_eq!(
+        bench.counts(),
+        EdgeCounts { acked: 1, failed: 1, pending: 1, offline: 2, expected: 5, ..NO_EDGES }
+    );
     let status = bench.status_of(2);
-    assert_eq!((status.counts.ack_rate, status.regions[0].counts), (Some(20.0), status.counts));
+    assert_eq!(status.counts.ack_rate, Some(20.0));
+    assert_eq!(status.regions[0].counts, status.counts);
     assert_eq!(bench.status_of(1).counts.acked, 5);
 }
 
@@ -32,30 +36,33 @@ fn a_steady_edge_is_expected_whether_it_left_before_the_publish_or_after() {
 fn a_nack_outweighs_an_ack_in_either_order_until_it_is_withdrawn() {
     let mut bench = Bench::with_fleet(2);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
-    bench.nack(0, 2, "crashed", [0, 1]);
-    bench.ack(0, 2, [0, 1]);
-    assert_eq!((bench.counts()[1], bench.status_of(1).counts.acked), (2, 2));
+    bench.ack(RELAY, 2, [0]);
+    bench.nack(RELAY, 2, "crashed", [0, 1]);
+    bench.ack(RELAY, 2, [0, 1]);
+    assert_eq!(bench.counts().failed, 2);
+    assert_eq!(bench.status_of(1).counts.acked, 2);
 
-    bench.report(0, |report| report.withdrawn.push(Withdrawn { keep: v(1), slots: [1].into() }));
-    bench.ack(0, 2, [1]);
+    bench.report(RELAY, |report| report.withdrawn.push(Withdrawn { keep: v(1), slots: [1].into() }));
+    bench.ack(RELAY, 2, [1]);
     let reasons = bench.status_of(2).reasons;
-    assert_eq!((reasons[0].count, reasons[0].examples[0].as_str(), bench.counts()[0]), (1, "e0", 1));
+    assert_eq!(reasons[0].count, 1);
+    assert_eq!(reasons[0].examples[0].as_str(), "e0");
+    assert_eq!(bench.counts().acked, 1);
 }
 
 #[test]
 fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
     let mut bench = Bench::with_fleet(1);
-    bench.ack(0, 2, [0]);
-    bench.nack(0, 3, "early", [0]);
+    bench.ack(RELAY, 2, [0]);
+    bench.nack(RELAY, 3, "early", [0]);
     bench.put("a", "2");
-    bench.ack(0, 2, [1, u32::MAX]);
+    bench.ack(RELAY, 2, [1, u32::MAX]);
     let far = Announcement {
         has_subscribed: false,
         ..Announcement::new(u32::MAX, "far".parse().unwrap(), Profile::default())
     };
-    bench.report(0, |report| report.announced.push(far));
-    assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
+    bench.report(RELAY, |report| report.announced.push(far));
+    assert_eq!(bench.counts(), EdgeCounts { pending: 1, expected: 1, ..NO_EDGES });
 }
 
 #[test]
@@ -82,7 +89,7 @@ fn a_profile_outlasts_an_answer_over_http_and_a_restart() {
         assert_eq!(shown.release, profile.release);
     };
 
-    bench.report(0, |report| report.announced.push(subscribed));
+    bench.report(RELAY, |report| report.announced.push(subscribed));
     bench.report(other, |report| {
         report.announced.push(only_answered);
         report.left.insert(0);
@@ -106,13 +113,12 @@ fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
         report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         report.left.insert(0);
     });
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     let detail = edge(&mut bench, "e0");
-    assert_eq!((detail.online, detail.relay.as_str()), (true, "relay-0"));
-    assert_eq!(
-        (detail.channels[0].state, detail.channels[0].result.as_deref()),
-        (EdgeState::Acked, Some("purged"))
-    );
+    assert!(detail.online);
+    assert_eq!(detail.relay.as_str(), "relay-0");
+    assert_eq!(detail.channels[0].state, EdgeState::Acked);
+    assert_eq!(detail.channels[0].result.as_deref(), Some("purged"));
 }
 
 #[test]
@@ -121,11 +127,15 @@ fn an_edge_that_moves_is_counted_once_and_the_old_connections_end_changes_nothin
     let other = bench.add_relay("us");
     bench.join(other, "e", 1, "");
     bench.pass(seconds(60));
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.pass(seconds(600));
-    let (detail, gauges) = (edge(&mut bench, "e0"), bench.center.gauges());
-    assert_eq!((detail.online, detail.region.as_str(), detail.duplicate), (true, "us", false));
-    assert_eq!((bench.counts(), gauges.edges_online), ([1, 0, 0, 0, 0, 1], 1));
+    let detail = edge(&mut bench, "e0");
+    let gauges = bench.center.gauges();
+    assert!(detail.online);
+    assert_eq!(detail.region.as_str(), "us");
+    assert!(!detail.duplicate);
+    assert_eq!(bench.counts(), EdgeCounts { acked: 1, expected: 1, ..NO_EDGES });
+    assert_eq!(gauges.edges_online, 1);
     assert_eq!(bench.center.relays(bench.now).iter().map(|relay| relay.edges).collect::<Vec<_>>(), [0, 1]);
 }
 
@@ -134,10 +144,10 @@ fn lasting_overlaps_and_repeated_takeovers_show_a_duplicate_id() {
     let mut bench = Bench::with_fleet(3);
     let other = bench.add_relay("us");
     bench.join(other, "e", 1, "");
-    bench.report(0, |report| report.superseded = [2].into());
+    bench.report(RELAY, |report| report.superseded = [2].into());
     for _ in 0..3 {
         bench.pass(seconds(40));
-        bench.report(0, |report| report.superseded = [1].into());
+        bench.report(RELAY, |report| report.superseded = [1].into());
     }
     let query = EdgeSearchQuery { duplicate: true, ..EdgeSearchQuery::default() };
     let found = reply!(EdgeSearch, bench.ask(Request::search_edges(Scope::All, query)));
@@ -150,35 +160,37 @@ fn lasting_overlaps_and_repeated_takeovers_show_a_duplicate_id() {
 #[test]
 fn edges_behind_a_lost_relay_are_pending_until_it_returns_without_them() {
     let mut bench = Bench::with_fleet(2);
-    bench.disconnect(0);
+    bench.disconnect(RELAY);
     bench.put("a", "2");
-    bench.pass(seconds(3600));
-    assert_eq!(bench.counts(), [0, 0, 2, 0, 0, 2]);
+    bench.pass(seconds(HOUR));
+    assert_eq!(bench.counts(), EdgeCounts { pending: 2, expected: 2, ..NO_EDGES });
     let why = reply!(Why, bench.read(Read::why(Default::default())));
-    assert_eq!((why.by_reason[0].name.as_str(), why.by_relay[0].count), ("the center has lost its relay", 2));
+    assert_eq!(why.by_reason[0].name.as_str(), "the center has lost its relay");
+    assert_eq!(why.by_relay[0].count, 2);
 
-    bench.relays[0].online.remove(&1);
-    bench.connect(0, &[]);
-    assert_eq!(bench.counts(), [0, 0, 1, 1, 0, 2]);
+    bench.relays[RELAY].online.remove(&1);
+    bench.connect(RELAY);
+    assert_eq!(bench.counts(), EdgeCounts { pending: 1, offline: 1, expected: 2, ..NO_EDGES });
 }
 
 #[test]
 fn a_report_is_settled_only_once_a_restart_would_remember_it() {
     let mut bench = Bench::with_fleet(3000);
     bench.put("a", "2");
-    bench.ack(0, 2, (0..2000).step_by(2));
-    bench.nack(0, 2, "syntax", [2999]);
-    let settled = Down::Settled { shard: 0, sequence: bench.relays[0].sequence };
+    bench.ack(RELAY, 2, (0..2000).step_by(2));
+    bench.nack(RELAY, 2, "syntax", [2999]);
+    let settled = Down::Settled { shard: 0, sequence: bench.relays[RELAY].sequence };
     bench.store_is_down = true;
     bench.pass(seconds(5));
-    assert!(!bench.relays[0].heard.contains(&settled) && !bench.center.is_saved());
+    assert!(!bench.relays[RELAY].heard.contains(&settled) && !bench.center.is_saved());
 
     bench.store_is_down = false;
     bench.pass(seconds(2));
-    assert!(bench.relays[0].heard.contains(&settled) && bench.center.is_saved());
+    assert!(bench.relays[RELAY].heard.contains(&settled) && bench.center.is_saved());
     let before = bench.status_of(2);
     bench.restart();
-    assert_eq!((bench.status_of(2), before.counts.acked), (before.clone(), 1000));
+    assert_eq!(bench.status_of(2), before.clone());
+    assert_eq!(before.counts.acked, 1000);
     assert_eq!(bench.stored_rows(Table::Ledger), 6);
 }
 
@@ -187,17 +199,17 @@ fn a_wait_ends_when_it_is_reached_or_out_of_reach_or_out_of_time() {
     let mut bench = Bench::with_fleet(4);
     bench.put("a", "2");
     let [half, most, all] = [50.0, 75.0, 100.0].map(|percent| bench.wait(percent));
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     assert!(bench.responses.is_empty());
-    bench.ack(0, 2, [1]);
-    bench.nack(0, 2, "syntax", [2]);
+    bench.ack(RELAY, 2, [1]);
+    bench.nack(RELAY, 2, "syntax", [2]);
     assert_eq!([half, most, all].map(|wait| bench.reached(wait)), [Some(true), None, Some(false)]);
     bench.pass(seconds(600));
     assert_eq!(bench.reached(most), Some(false));
 }
 
 #[test]
-fn an_empty_fleet_never_reaches_a_wait_and_a_cancelled_wait_is_not_answered() {
+fn an_empty_fleet_never_reaches_a_wait_and_a_cancelled_wait_gets_no_reply() {
     let mut bench = Bench::with_fleet(0);
     let [kept, cancelled] = [0.0; 2].map(|percent| bench.wait(percent));
     bench.center.cancel(cancelled);
@@ -209,14 +221,16 @@ fn an_empty_fleet_never_reaches_a_wait_and_a_cancelled_wait_is_not_answered() {
 fn a_rolled_back_version_keeps_its_counts_and_ends_its_waits() {
     let mut bench = Bench::with_fleet(3);
     bench.put("a", "2");
-    bench.nack(0, 2, "syntax", [0]);
+    bench.nack(RELAY, 2, "syntax", [0]);
     let wait = bench.wait(50.0);
     bench.write(Write::roll_back(RollbackRequest::default())).unwrap();
     assert_eq!(bench.reached(wait), Some(false));
-    bench.ack(0, 3, 0..3);
+    bench.ack(RELAY, 3, 0..3);
     bench.restart();
     let status = bench.status_of(2);
-    assert_eq!((status.counts.acked, status.counts.failed, status.reached), (0, 1, Some(false)));
+    assert_eq!(status.counts.acked, 0);
+    assert_eq!(status.counts.failed, 1);
+    assert_eq!(status.reached, Some(false));
     assert_eq!(status.reasons[0].reason, "syntax");
 }
 
@@ -225,36 +239,37 @@ fn a_silent_edge_is_probed_with_backoff_and_then_fails_while_one_that_rejected_i
     let mut bench = Bench::with_fleet(3);
     bench.pass(seconds(7));
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
-    bench.nack(0, 2, "syntax", [1]);
+    bench.ack(RELAY, 2, [0]);
+    bench.nack(RELAY, 2, "syntax", [1]);
     for (wait, probes) in [30, 60, 120, 240, 480].into_iter().zip(1..) {
         bench.pass(seconds(wait - 1));
-        assert_eq!(bench.relays[0].probed().len(), probes - 1);
+        assert_eq!(bench.relays[RELAY].probed().len(), probes - 1);
         bench.pass(seconds(1));
-        assert_eq!(bench.relays[0].probed(), vec![vec![2]; probes]);
+        assert_eq!(bench.relays[RELAY].probed(), vec![vec![2]; probes]);
     }
     bench.pass(seconds(960));
-    assert_eq!((bench.counts()[1], bench.status_of(2).reasons.len()), (2, 2));
+    assert_eq!(bench.counts().failed, 2);
+    assert_eq!(bench.status_of(2).reasons.len(), 2);
 
     bench.put("a", "3");
-    assert_eq!(bench.counts()[2], 3);
+    assert_eq!(bench.counts().pending, 3);
 }
 
 #[test]
 fn an_edge_is_not_blamed_while_the_version_is_still_on_its_way() {
     let mut bench = Bench::with_fleet(1);
-    bench.relays[0].confirms = false;
+    bench.relays[RELAY].confirms = false;
     bench.put("a", "2");
-    bench.pass(seconds(3600));
-    assert!(bench.relays[0].probed().is_empty());
+    bench.pass(seconds(HOUR));
+    assert!(bench.relays[RELAY].probed().is_empty());
 
-    bench.relays[0].confirms = true;
-    bench.connect(0, &[]);
+    bench.relays[RELAY].confirms = true;
+    bench.connect(RELAY);
     for _ in 0..100 {
         bench.pass(seconds(31));
-        bench.report(0, |report| report.receiving = [0].into());
+        bench.report(RELAY, |report| report.receiving = [0].into());
     }
-    assert!(bench.relays[0].probed().len() > 5 && bench.counts()[2] == 1);
+    assert!(bench.relays[RELAY].probed().len() > 5 && bench.counts().pending == 1);
 }
 
 #[test]
@@ -262,14 +277,15 @@ fn the_ack_rate_gauge_judges_an_old_version_also_when_the_channel_changes_every_
     let mut bench = Bench::with_fleet(4);
     for n in 2..400 {
         bench.put("a", &n.to_string());
-        bench.ack(0, n - 1, 0..3);
+        bench.ack(RELAY, n - 1, 0..3);
         bench.pass(seconds(1));
         if n < 300 {
             assert_eq!(bench.center.gauges().worst_ack_rate_percent, 100.0);
         }
     }
     let gauges = bench.center.gauges();
-    assert_eq!((gauges.worst_ack_rate_percent, gauges.channels_below_ack_rate), (75.0, 1));
+    assert_eq!(gauges.worst_ack_rate_percent, 75.0);
+    assert_eq!(gauges.channels_below_ack_rate, 1);
     bench.restart();
     assert_eq!(bench.center.gauges().worst_ack_rate_percent, 75.0);
 }
@@ -280,7 +296,7 @@ fn the_convergence_curve_follows_the_answers() {
     bench.put("a", "2");
     for slot in 0..3 {
         bench.pass(seconds(1));
-        bench.ack(0, 2, [slot]);
+        bench.ack(RELAY, 2, [slot]);
     }
     let curve = reply!(Convergence, bench.read(Read::convergence(None)));
     let points: Vec<_> = curve.points.iter().map(|point| (point.elapsed_ms, point.acked)).collect();
@@ -291,7 +307,7 @@ fn the_convergence_curve_follows_the_answers() {
 fn edges_are_listed_by_id_in_pages_and_by_state() {
     let mut bench = Bench::with_fleet(12);
     bench.put("a", "2");
-    bench.ack(0, 2, [3, 11, 5, 1, 10]);
+    bench.ack(RELAY, 2, [3, 11, 5, 1, 10]);
     let mut query = EdgesQuery { state: Some(EdgeState::Acked), limit: Some(2), ..EdgesQuery::default() };
     let mut listed = Vec::new();
     for _ in 0..3 {
@@ -299,7 +315,8 @@ fn edges_are_listed_by_id_in_pages_and_by_state() {
         listed.extend(page.edges.iter().map(|row| row.edge.to_string()));
         query.after = page.next;
     }
-    assert_eq!((listed.join(" "), query.after), ("e1 e10 e11 e3 e5".to_owned(), None));
+    assert_eq!(listed.join(" "), "e1 e10 e11 e3 e5".to_owned());
+    assert_eq!(query.after, None);
 }
 
 #[test]
@@ -316,7 +333,10 @@ fn questions_across_channels_stay_within_the_callers_scope() {
     }
     let query = PrefixQuery { prefix: Some("wa".into()), ..PrefixQuery::default() };
     let all = reply!(PrefixStatus, bench.ask(Request::prefix_status(Scope::All, query.clone())));
-    assert_eq!((all.channels, all.converged, all.counts.acked, all.lagging.len()), (3, 1, 2, 2));
+    assert_eq!(all.channels, 3);
+    assert_eq!(all.converged, 1);
+    assert_eq!(all.counts.acked, 2);
+    assert_eq!(all.lagging.len(), 2);
 
     let narrow = Scope::Only(vec!["*b".parse().unwrap()]);
     assert_eq!(reply!(PrefixStatus, bench.ask(Request::prefix_status(narrow.clone(), query))).channels, 1);
@@ -336,7 +356,7 @@ fn only_what_is_away_can_be_forgotten() {
             ..Default::default()
         })
     };
-    bench.leave(0, [1]);
+    bench.leave(RELAY, [1]);
     let refused = [edges("e0"), relay()].map(|it| bench.start(it));
     bench.pass(seconds(4));
     assert_eq!(refused.map(|it| code(bench.response(it))), [ErrorCode::Conflict; 2]);
@@ -344,13 +364,14 @@ fn only_what_is_away_can_be_forgotten() {
     bench.restart();
     assert_eq!(reply!(Forgotten, bench.ask(relay())).edges, 2);
     assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [2, 0]);
-    assert_eq!((bench.info().counts.total, bench.info().counts.left), (0, 3));
+    assert_eq!(bench.info().counts.total, 0);
+    assert_eq!(bench.info().counts.left, 3);
 }
 
 #[test]
 fn what_has_been_away_for_thirty_days_is_forgotten_however_often_the_center_restarts() {
     let mut bench = Bench::with_fleet(2);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.pass(seconds(10 * DAY));
     for (days, total) in [(19, 2), (2, 1), (10, 0)] {
         bench.restart();

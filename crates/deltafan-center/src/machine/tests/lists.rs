@@ -11,8 +11,6 @@ use super::bench::*;
 use super::presence::{fleet_of, forget, start_wait};
 use crate::machine::*;
 
-const DAY: u64 = 24 * 60 * 60;
-
 fn wait_for(bench: &mut Bench, version: u64) -> Status {
     let wait = start_wait(bench, StatusQuery { version: Some(v(version)), ..StatusQuery::default() });
     bench.pass(seconds(60));
@@ -41,27 +39,30 @@ pub(super) fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement 
 fn announce_on(bench: &mut Bench, channel: &str, announcement: Announcement) {
     let part =
         ChannelReport { announced: vec![announcement], ..ChannelReport::new(channel.parse().unwrap()) };
-    bench.say(0, Up::Report(Report { channels: vec![part], ..Report::default() }));
+    bench.say(RELAY, Up::Report(Report { channels: vec![part], ..Report::default() }));
 }
 
 #[test]
 fn pods_that_a_version_killed_stay_on_its_list_until_they_are_forgotten() {
     let mut bench = fleet_of(Presence::Ephemeral, 4);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
-    bench.leave(0, 1..4);
+    bench.ack(RELAY, 2, [0]);
+    bench.leave(RELAY, 1..4);
     for time in [seconds(180), seconds(40 * DAY)] {
         bench.pass(time);
         bench.restart();
-        bench.connect(0, &[]);
+        bench.connect(RELAY);
         let status = wait_for(&mut bench, 2);
-        assert_eq!((status.reached, absent(&status)), (Some(false), vec!["e1", "e2", "e3"]));
+        assert_eq!(status.reached, Some(false));
+        assert_eq!(absent(&status), vec!["e1", "e2", "e3"]);
     }
     assert!(!is_counted(&mut bench, "e1"), "a pod that replaces it may enrol");
 
     forget(&mut bench, &[1, 2, 3]);
     let status = wait_for(&mut bench, 2);
-    assert_eq!((status.reached, status.counts.expected, status.counts.left), (Some(true), 1, 3));
+    assert_eq!(status.reached, Some(true));
+    assert_eq!(status.counts.expected, 1);
+    assert_eq!(status.counts.left, 3);
 }
 
 #[test]
@@ -73,22 +74,24 @@ fn pods_behind_a_frozen_relay_are_on_every_list_until_it_returns() {
     bench.disconnect(far);
     bench.pass(seconds(600));
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     let status = wait_for(&mut bench, 2);
-    assert_eq!((status.reached, absent(&status)), (Some(false), vec!["far0", "far1", "far2"]));
+    assert_eq!(status.reached, Some(false));
+    assert_eq!(absent(&status), vec!["far0", "far1", "far2"]);
 
-    bench.connect(far, &[]);
+    bench.connect(far);
     bench.ack(far, 2, slots);
     let status = wait_for(&mut bench, 2);
-    assert_eq!((status.reached, status.counts.expected), (Some(true), 4));
+    assert_eq!(status.reached, Some(true));
+    assert_eq!(status.counts.expected, 4);
 }
 
 #[test]
 fn pods_that_a_relay_sent_away_as_it_stopped_are_on_no_new_list_after_their_timer() {
     let mut bench = fleet_of(Presence::Ephemeral, 2);
     let part = ChannelReport { left: [0, 1].into(), ..ChannelReport::new(channel()) };
-    bench.say(0, Up::Report(Report { draining: true, channels: vec![part], ..Report::default() }));
-    bench.disconnect(0);
+    bench.say(RELAY, Up::Report(Report { draining: true, channels: vec![part], ..Report::default() }));
+    bench.disconnect(RELAY);
     bench.put("a", "2");
     bench.pass(seconds(180));
     bench.put("a", "3");
@@ -97,31 +100,49 @@ fn pods_that_a_relay_sent_away_as_it_stopped_are_on_no_new_list_after_their_time
 
 #[test]
 fn what_a_dropped_edge_never_confirmed_stays_in_that_versions_counts() {
+    #[derive(Debug, PartialEq)]
+    struct Figures {
+        expected: u64,
+        acked: u64,
+        failed: u64,
+        offline: u64,
+        left: u64,
+    }
+
     for presence in [Presence::Steady, Presence::Intermittent, Presence::Ephemeral] {
         let mut bench = fleet_of(presence, 1);
-        bench.join(0, "ams", 1, "pop=ams");
+        bench.join(RELAY, "ams", 1, "pop=ams");
         bench.put("a", "2");
-        bench.nack(0, 2, "syntax", [1]);
+        bench.nack(RELAY, 2, "syntax", [1]);
         bench.put("a", "3");
-        bench.ack(0, 3, [0, 1]);
+        bench.ack(RELAY, 3, [0, 1]);
         bench.put("a", "4");
-        bench.ack(0, 4, [0]);
-        bench.leave(0, [1]);
+        bench.ack(RELAY, 4, [0]);
+        bench.leave(RELAY, [1]);
         bench.pass(seconds(31 * DAY));
         bench.put("a", "5");
-        bench.ack(0, 5, [0]);
+        bench.ack(RELAY, 5, [0]);
         bench.pass(seconds(DAY));
         bench.restart();
-        bench.connect(0, &[]);
+        bench.connect(RELAY);
 
         assert_eq!(code(bench.ask(Request::edge(Scope::All, "ams0".parse().unwrap()))), ErrorCode::NotFound);
         let counts = [2, 3, 4, 5].map(|version| bench.status_of(version).counts);
-        let figures = counts.map(|it| [it.expected, it.acked, it.failed, it.offline, it.left]);
+        let [rejected, acked, unconfirmed, later] = counts.map(|it| Figures {
+            expected: it.expected,
+            acked: it.acked,
+            failed: it.failed,
+            offline: it.offline,
+            left: it.left,
+        });
+        assert_eq!(rejected, Figures { expected: 2, acked: 1, failed: 1, offline: 0, left: 0 }, "{presence}");
+        assert_eq!(acked, Figures { expected: 1, acked: 1, failed: 0, offline: 0, left: 1 }, "{presence}");
         assert_eq!(
-            figures,
-            [[2, 1, 1, 0, 0], [1, 1, 0, 0, 1], [2, 1, 0, 1, 0], [1, 1, 0, 0, 0]],
+            unconfirmed,
+            Figures { expected: 2, acked: 1, failed: 0, offline: 1, left: 0 },
             "{presence}"
         );
+        assert_eq!(later, Figures { expected: 1, acked: 1, failed: 0, offline: 0, left: 0 }, "{presence}");
         assert_eq!(wait_for(&mut bench, 4).reached, Some(false));
         let label = List(vec!["pop=ams".parse().unwrap()]);
         let query = StatusQuery { version: Some(v(4)), label, ..StatusQuery::default() };
@@ -135,12 +156,12 @@ fn what_a_dropped_edge_never_confirmed_stays_in_that_versions_counts() {
 fn a_list_that_has_had_to_make_room_is_refused_and_never_passes() {
     let mut bench = fleet_of(Presence::Ephemeral, 1);
     for pod in 0..1100 {
-        let slots = bench.join(0, &format!("pod{pod}-"), 1, "");
+        let slots = bench.join(RELAY, &format!("pod{pod}-"), 1, "");
         bench.put("a", &format!("pod {pod}"));
-        bench.leave(0, slots);
+        bench.leave(RELAY, slots);
     }
     let newest = bench.put("a", "good");
-    bench.ack(0, newest, [0]);
+    bench.ack(RELAY, newest, [0]);
     bench.pass(seconds(3700));
     let query = StatusQuery { version: Some(v(2)), wait: Some(100.0), ..StatusQuery::default() };
     assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
@@ -154,14 +175,14 @@ fn a_goodbye_takes_only_an_ephemeral_edge_off_the_list_and_shows_as_left() {
     {
         let mut bench = fleet_of(presence, 2);
         bench.put("a", "2");
-        bench.ack(0, 2, [0]);
-        bench.say_goodbye(0, [1]);
+        bench.ack(RELAY, 2, [0]);
+        bench.say_goodbye(RELAY, [1]);
         let status = wait_for(&mut bench, 2);
-        assert_eq!(
-            (status.counts.expected, status.counts.left, status.reached),
-            (expected, left, Some(left == 1))
-        );
-        assert_eq!((status.regions[0].counts, bench.info().counts), (status.counts, status.counts));
+        assert_eq!(status.counts.expected, expected);
+        assert_eq!(status.counts.left, left);
+        assert_eq!(status.reached, Some(left == 1));
+        assert_eq!(status.regions[0].counts, status.counts);
+        assert_eq!(bench.info().counts, status.counts);
         bench.put("a", "3");
         assert_eq!(bench.status_of(3).counts.left, 0);
     }
@@ -171,27 +192,28 @@ fn a_goodbye_takes_only_an_ephemeral_edge_off_the_list_and_shows_as_left() {
 fn the_first_version_lists_the_steady_edges_that_followed_the_name_before_it() {
     let mut bench = Bench::new();
     bench.add_relay("eu");
-    bench.join(0, "e", 4, "");
-    bench.leave(0, 1..4);
+    bench.join(RELAY, "e", 4, "");
+    bench.leave(RELAY, 1..4);
     bench.pass(seconds(10));
     bench.restart();
-    bench.connect(0, &[]);
+    bench.connect(RELAY);
     bench.put("a", "1");
-    bench.ack(0, 1, [0]);
+    bench.ack(RELAY, 1, [0]);
     let status = wait_for(&mut bench, 1);
-    assert_eq!((status.reached, absent(&status)), (Some(false), vec!["e1", "e2", "e3"]));
+    assert_eq!(status.reached, Some(false));
+    assert_eq!(absent(&status), vec!["e1", "e2", "e3"]);
 }
 
 #[test]
 fn an_edge_that_a_call_has_shown_outlives_a_crash_at_once_after_it() {
     let mut bench = Bench::with_fleet(4);
-    assert_eq!(bench.counts()[5], 4);
+    assert_eq!(bench.counts().expected, 4);
     bench.restart();
-    bench.relays[0].online.retain(|slot| *slot == 0);
-    bench.connect(0, &[]);
-    bench.ack(0, 1, [0]);
+    bench.relays[RELAY].online.retain(|slot| *slot == 0);
+    bench.connect(RELAY);
+    bench.ack(RELAY, 1, [0]);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     assert_eq!(absent(&wait_for(&mut bench, 2)), ["e1", "e2", "e3"]);
 }
 
@@ -203,12 +225,12 @@ fn after_a_restart_no_wait_passes_before_the_relays_have_had_their_turn() {
         bench.pass(seconds(10));
         bench.join(far, "far", 1, "");
         bench.restart();
-        bench.connect(0, &[]);
+        bench.connect(RELAY);
         let wait = bench.wait(100.0);
         bench.pass(seconds(10));
         assert_eq!(bench.reached(wait), None);
         if returns {
-            bench.connect(far, &[]);
+            bench.connect(far);
         }
         bench.pass(seconds(10));
         assert_eq!(bench.reached(wait), (!returns).then_some(true));
@@ -219,34 +241,36 @@ fn after_a_restart_no_wait_passes_before_the_relays_have_had_their_turn() {
 fn a_new_edge_that_has_not_answered_is_on_no_list_from_before_it_came() {
     let mut bench = Bench::with_fleet(1);
     bench.put("a", "2");
-    bench.join(0, "new", 1, "");
+    bench.join(RELAY, "new", 1, "");
     assert_eq!([1, 2].map(|version| bench.status_of(version).counts.expected), [1, 2]);
 }
 
 #[test]
 fn every_version_that_a_rollback_undid_reads_as_rolled_back_and_counts_who_had_it() {
     let mut bench = Bench::with(Settings { history_versions: 8, ..Settings::default() }).and_fleet(3);
-    bench.leave(0, [2]);
+    bench.leave(RELAY, [2]);
     bench.put("b", "2");
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     bench.put("c", "3");
-    bench.ack(0, 3, [1]);
+    bench.ack(RELAY, 3, [1]);
     roll_back_to(&mut bench, 1);
-    bench.rejoin(0, [2]);
-    bench.ack(0, 4, 0..3);
+    bench.rejoin(RELAY, [2]);
+    bench.ack(RELAY, 4, 0..3);
     for round in 0..2 {
         for (version, acked) in [(2, 2), (3, 1)] {
             let status = wait_for(&mut bench, version);
-            assert_eq!((status.rolled_back, status.reached), (true, Some(false)));
-            assert_eq!((status.counts.acked, status.counts.expected), (acked, 3));
+            assert!(status.rolled_back);
+            assert_eq!(status.reached, Some(false));
+            assert_eq!(status.counts.acked, acked);
+            assert_eq!(status.counts.expected, 3);
         }
         assert_eq!(wait_for(&mut bench, 1).reached, Some(true));
-        // It stays so once history has dropped these versions.
+        // The second round shows that this still holds once history has dropped these versions.
         for number in 0..20 {
             bench.put("d", &format!("{round} {number}"));
         }
         bench.restart();
-        bench.connect(0, &[]);
+        bench.connect(RELAY);
     }
 }
 
@@ -256,7 +280,7 @@ fn the_ack_of_a_deletion_confirms_none_of_the_versions_that_it_deleted() {
     bench.put("b", "2");
     let wait = bench.wait(100.0);
     bench.write(Write::delete()).unwrap();
-    bench.ack(0, 3, [0]);
+    bench.ack(RELAY, 3, [0]);
     assert_eq!(bench.reached(wait), Some(false));
     let query = StatusQuery { version: Some(v(2)), ..StatusQuery::default() };
     assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
@@ -267,24 +291,24 @@ fn reports_that_were_on_their_way_do_not_undo_a_forget() {
     for is_known in [true, false] {
         let mut bench = Bench::with_fleet(1);
         if is_known {
-            let slots = bench.join(0, "till", 1, "");
-            bench.leave(0, slots);
+            let slots = bench.join(RELAY, "till", 1, "");
+            bench.leave(RELAY, slots);
         }
         let edges = vec!["till0".parse().unwrap()];
         let response = bench.ask(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() }));
         assert_eq!(response.is_ok(), is_known);
 
-        let mark = std::mem::take(&mut bench.relays[0].mark);
-        bench.report(0, |report| report.announced.push(announcement(1, "till0", "")));
-        bench.leave(0, [1]);
-        bench.relays[0].mark = mark;
-        bench.report(0, |report| {
+        let mark = std::mem::take(&mut bench.relays[RELAY].mark);
+        bench.report(RELAY, |report| report.announced.push(announcement(1, "till0", "")));
+        bench.leave(RELAY, [1]);
+        bench.relays[RELAY].mark = mark;
+        bench.report(RELAY, |report| {
             report.announced.push(Announcement { online: false, ..announcement(1, "till0", "") })
         });
         assert!(!is_counted(&mut bench, "till0"));
 
-        bench.report(0, |report| report.announced.push(announcement(1, "till0", "")));
-        bench.leave(0, [1]);
+        bench.report(RELAY, |report| report.announced.push(announcement(1, "till0", "")));
+        bench.leave(RELAY, [1]);
         assert!(is_counted(&mut bench, "till0"), "it has really come back");
     }
 }
@@ -292,16 +316,16 @@ fn reports_that_were_on_their_way_do_not_undo_a_forget() {
 #[test]
 fn an_id_stays_taken_if_its_pod_returns_while_the_center_looks() {
     let mut bench = Bench::with(Settings { slice_edges: 1, ..Settings::default() }).and_fleet(0);
-    bench.relays[0].presence = Presence::Ephemeral;
-    bench.join(0, "e", 1, "");
-    bench.leave(0, [0]);
+    bench.relays[RELAY].presence = Presence::Ephemeral;
+    bench.join(RELAY, "e", 1, "");
+    bench.leave(RELAY, [0]);
     bench.pass(seconds(180));
     assert!(!is_counted(&mut bench, "e0"));
 
     bench.holds_sweeps = true;
     let question = bench.start(Request::is_counted("e0".parse().unwrap()));
     bench.holds_sweeps = false;
-    bench.rejoin(0, [0]);
+    bench.rejoin(RELAY, [0]);
     assert!(bench.response(question).and_then(Reply::into_body::<bool>).unwrap());
 }
 
@@ -315,12 +339,12 @@ fn after_a_restart_a_pod_that_was_on_two_relays_is_expected_until_both_are_back(
 
     bench.restart();
     bench.relays[second].online.clear();
-    bench.connect(second, &[]);
+    bench.connect(second);
     bench.put("a", "2");
     assert_eq!(bench.status_of(2).counts.expected, 1, "the first relay may have it still");
 
-    bench.relays[0].online.clear();
-    bench.connect(0, &[]);
+    bench.relays[RELAY].online.clear();
+    bench.connect(RELAY);
     bench.put("a", "3");
     assert_eq!(bench.status_of(3).counts.expected, 0);
 }
@@ -331,7 +355,7 @@ fn a_forget_waits_a_moment_for_the_report_that_the_edge_has_stopped() {
     let edges = vec!["e0".parse().unwrap()];
     let forget = bench.start(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() }));
     bench.pass(seconds(1) / 2);
-    bench.leave(0, [0]);
+    bench.leave(RELAY, [0]);
     bench.pass(seconds(1) / 10);
     assert_eq!(reply!(Forgotten, bench.response(forget)).edges, 1);
     bench.restart();
@@ -344,7 +368,7 @@ fn a_dismissed_edge_goes_when_its_relay_lets_it_go_and_stays_if_that_does_not() 
         let mut bench = Bench::with_fleet(1);
         bench.ask(Request::dismiss("e0".parse().unwrap(), vec![channel()])).unwrap();
         bench.pass(stays_for);
-        bench.leave(0, [0]);
+        bench.leave(RELAY, [0]);
         assert_eq!(is_counted(&mut bench, "e0"), is_still_counted);
     }
 }
@@ -356,7 +380,7 @@ fn an_id_that_two_machines_use_confirms_nothing() {
     bench.join(other, "e", 1, "");
     bench.pass(bench.settings.duplicate_after);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     assert_eq!(wait_for(&mut bench, 2).reached, Some(false));
     let why = reply!(Why, bench.read(Read::why(Default::default())));
     assert!(why.by_reason[0].name.starts_with("two machines"), "{why:?}");
@@ -386,8 +410,9 @@ fn an_edge_is_found_by_the_labels_that_it_has_on_any_of_its_channels() {
 #[test]
 fn one_edge_has_entries_on_a_few_hundred_names_that_are_no_channel_at_most() {
     let mut bench = Bench::with_fleet(0);
-    let refusals =
-        |bench: &Bench| bench.relays[0].heard.iter().filter(|it| matches!(it, Down::Refuse { .. })).count();
+    let refusals = |bench: &Bench| {
+        bench.relays[RELAY].heard.iter().filter(|it| matches!(it, Down::Refuse { .. })).count()
+    };
     for number in 0..300 {
         announce_on(&mut bench, &format!("name{number}"), announcement(0, "web", ""));
     }
@@ -406,27 +431,29 @@ fn one_edge_has_entries_on_a_few_hundred_names_that_are_no_channel_at_most() {
 #[test]
 fn the_timer_puts_a_device_on_no_list_that_it_slept_through() {
     let mut bench = fleet_of(Presence::Intermittent, 2);
-    bench.leave(0, [1]);
+    bench.leave(RELAY, [1]);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     bench.pass(seconds(31 * DAY));
     let status = wait_for(&mut bench, 2);
-    assert_eq!((status.reached, status.counts.total), (Some(true), 1));
+    assert_eq!(status.reached, Some(true));
+    assert_eq!(status.counts.total, 1);
 }
 
 #[test]
 fn an_id_that_seems_to_be_shared_is_probed_until_it_answers_and_no_longer() {
     let mut bench = Bench::with_fleet(1);
     for _ in 0..3 {
-        bench.report(0, |report| report.superseded = [0].into());
+        bench.report(RELAY, |report| report.superseded = [0].into());
     }
-    let probes =
-        |bench: &Bench| bench.relays[0].heard.iter().filter(|it| matches!(it, Down::Probe { .. })).count();
+    let probes = |bench: &Bench| {
+        bench.relays[RELAY].heard.iter().filter(|it| matches!(it, Down::Probe { .. })).count()
+    };
     bench.put("a", "2");
     bench.pass(bench.settings.redeliver_after + seconds(1));
     assert_eq!(probes(&bench), 1);
 
-    bench.ack(0, 2, [0]);
+    bench.ack(RELAY, 2, [0]);
     bench.pass(seconds(600));
     assert_eq!(probes(&bench), 1);
     assert_eq!(bench.status_of(2).counts.acked, 1);
@@ -436,7 +463,7 @@ fn an_id_that_seems_to_be_shared_is_probed_until_it_answers_and_no_longer() {
 fn a_store_that_hangs_holds_no_response_for_ever() {
     let mut bench = Bench::with_fleet(1);
     bench.holds_commits = true;
-    bench.join(0, "new", 1, "");
+    bench.join(RELAY, "new", 1, "");
     let status = bench.start(Request::status(channel(), StatusQuery::default()));
     bench.pass(seconds(29));
     assert!(!bench.responses.contains_key(&status));
@@ -449,21 +476,22 @@ fn a_store_that_hangs_holds_no_response_for_ever() {
 fn why_counts_the_edges_that_have_left_and_those_that_the_timer_has_dropped() {
     let mut bench = fleet_of(Presence::Ephemeral, 3);
     bench.put("a", "2");
-    bench.ack(0, 2, [0]);
-    bench.say_goodbye(0, [1]);
-    bench.leave(0, [2]);
+    bench.ack(RELAY, 2, [0]);
+    bench.say_goodbye(RELAY, [1]);
+    bench.leave(RELAY, [2]);
     bench.pass(seconds(180));
     bench.put("a", "3");
     bench.pass(seconds(DAY));
     let query = deltafan_api::WhyQuery { version: Some(v(2)), ..Default::default() };
     let why = reply!(Why, bench.read(Read::why(query)));
-    assert_eq!((why.lagging, why.left), (1, 1));
+    assert_eq!(why.lagging, 1);
+    assert_eq!(why.left, 1);
     assert!(why.by_reason[0].name.contains("dropped its name"), "{why:?}");
 }
 
 #[test]
 fn an_edge_whose_ack_and_nack_crossed_between_relays_is_asked_again() {
-    for is_well in [true, false] {
+    for is_healthy in [true, false] {
         let mut bench = Bench::with_fleet(1);
         let former = bench.add_relay("us");
         bench.join(former, "e", 1, "");
@@ -472,27 +500,28 @@ fn an_edge_whose_ack_and_nack_crossed_between_relays_is_asked_again() {
         assert_eq!(bench.status_of(1).counts.failed, 1);
 
         bench.pass(bench.settings.redeliver_after);
-        assert!(bench.relays[0].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
-        if is_well {
-            bench.ack(0, 1, [0])
+        assert!(bench.relays[RELAY].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
+        if is_healthy {
+            bench.ack(RELAY, 1, [0])
         } else {
-            bench.nack(0, 1, "it leaks", [0])
+            bench.nack(RELAY, 1, "it leaks", [0])
         }
         bench.pass(seconds(600));
         let counts = bench.status_of(1).counts;
-        assert_eq!((counts.acked, counts.failed), (u64::from(is_well), u64::from(!is_well)));
+        assert_eq!(counts.acked, u64::from(is_healthy));
+        assert_eq!(counts.failed, u64::from(!is_healthy));
     }
 }
 
 #[test]
 fn acks_that_keep_coming_after_a_nack_do_not_put_the_asking_off() {
     let mut bench = Bench::with_fleet(1);
-    bench.nack(0, 1, "it leaks", [0]);
+    bench.nack(RELAY, 1, "it leaks", [0]);
     for _ in 0..4 {
-        bench.ack(0, 1, [0]);
+        bench.ack(RELAY, 1, [0]);
         bench.pass(bench.settings.redeliver_after / 3);
     }
-    bench.ack(0, 1, [0]);
+    bench.ack(RELAY, 1, [0]);
     assert_eq!(bench.status_of(1).counts.acked, 1);
 }
 
@@ -504,7 +533,7 @@ fn the_nack_of_one_of_two_machines_with_one_id_is_never_withdrawn() {
     bench.nack(other, 1, "it leaks", [0]);
     for _ in 0..10 {
         bench.pass(bench.settings.redeliver_after);
-        bench.ack(0, 1, [0]);
+        bench.ack(RELAY, 1, [0]);
         assert_eq!(bench.status_of(1).counts.failed, 1);
     }
 }
@@ -519,29 +548,29 @@ fn an_edge_whose_answers_crossed_is_asked_again_once_it_no_longer_looks_like_two
     bench.leave(former, [0]);
 
     bench.pass(bench.settings.redeliver_after * 2);
-    bench.ack(0, 1, [0]);
+    bench.ack(RELAY, 1, [0]);
     assert_eq!(bench.status_of(1).counts.acked, 1);
 }
 
 #[test]
 fn an_edge_that_has_acked_is_asked_again_when_its_relay_returns_with_a_nack() {
     let mut bench = Bench::with_fleet(1);
-    bench.disconnect(0);
-    bench.begin_to_connect(0, &[]);
-    bench.nack(0, 1, "it leaked", [0]);
-    bench.say(0, Up::Report(Report { announced_all: true, ..Report::default() }));
+    bench.disconnect(RELAY);
+    bench.begin_to_connect(RELAY, &[]);
+    bench.nack(RELAY, 1, "it leaked", [0]);
+    bench.say(RELAY, Up::Report(Report { announced_all: true, ..Report::default() }));
     assert_eq!(bench.status_of(1).counts.failed, 1);
 
     bench.pass(bench.settings.redeliver_after);
-    bench.ack(0, 1, [0]);
+    bench.ack(RELAY, 1, [0]);
     assert_eq!(bench.status_of(1).counts.acked, 1);
 }
 
 #[test]
 fn a_nack_that_follows_an_ack_through_the_same_relay_stands() {
     let mut bench = Bench::with_fleet(1);
-    bench.nack(0, 1, "it leaks", [0]);
+    bench.nack(RELAY, 1, "it leaks", [0]);
     bench.pass(seconds(600));
     assert_eq!(bench.status_of(1).counts.failed, 1);
-    assert!(!bench.relays[0].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
+    assert!(!bench.relays[RELAY].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
 }

@@ -1,3 +1,5 @@
+//! Sending messages: their numbers, and their expiry.
+
 use std::time::Duration;
 
 use deltafan_api::{ErrorCode, RollbackRequest};
@@ -18,16 +20,18 @@ fn the_same_body_twice_is_two_messages_and_each_expires_on_its_own_time() {
     let numbers = [60, 10].map(|ttl| reply!(Published, send(&mut bench, seconds(ttl))).number);
     assert_eq!(numbers, [Some(1), Some(2)]);
     bench.pass(seconds(10));
-    let (version, served) = bench.served(0);
+    let Served { version, content: served } = bench.served(RELAY);
     let expiry = expiry_ms(&served, 1).expect("the expiry travels with the message").to_string();
     let left = [("0000000000000001", "purge /"), ("expires/0000000000000001", &expiry), ("last", "2")];
-    assert_eq!((version, served), (3, content(&left)));
+    assert_eq!(version, 3);
+    assert_eq!(served, content(&left));
 
     bench.restart();
     bench.pass(seconds(49));
     assert_eq!(bench.info().keys, 3);
     bench.pass(seconds(1));
-    assert_eq!((bench.info().keys, bench.stored_rows(Table::Expiries)), (1, 0));
+    assert_eq!(bench.info().keys, 1);
+    assert_eq!(bench.stored_rows(Table::Expiries), 0);
 }
 
 #[test]
@@ -70,5 +74,6 @@ fn numbers_go_on_after_the_channel_is_deleted() {
     bench.pass(seconds(10));
     bench.restart();
     let sent = reply!(Published, send(&mut bench, seconds(5)));
-    assert_eq!((sent.version, sent.number), (v(3), Some(2)));
+    assert_eq!(sent.version, v(3));
+    assert_eq!(sent.number, Some(2));
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use deltafan_api::{EdgeState, EdgesQuery, PublishRequest, RollbackRequest, RolloutState};
-use deltafan_core::{Change, Content};
+use deltafan_core::Change;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -49,8 +49,8 @@ enum FleetEvent {
     Publish,
     Join(usize, u32),
     Leave(usize, u32),
-    /// The slots whose bits are set answer the version this far below the newest.
-    Response {
+    /// The slots whose bits are set in `slots` answer the version that is `behind` the newest.
+    Answer {
         relay: usize,
         slots: u16,
         behind: u64,
@@ -67,33 +67,37 @@ fn fleet_event() -> impl Strategy<Value = FleetEvent> {
         4 => (0..2_usize, 0..EDGES).prop_map(|(relay, slot)| FleetEvent::Join(relay, slot)),
         4 => (0..2_usize, 0..EDGES).prop_map(|(relay, slot)| FleetEvent::Leave(relay, slot)),
         10 => (0..2_usize, any::<u16>(), 0..2_u64, proptest::bool::weighted(0.7))
-            .prop_map(|(relay, slots, behind, is_ack)| FleetEvent::Response { relay, slots, behind, is_ack }),
+            .prop_map(|(relay, slots, behind, is_ack)| FleetEvent::Answer { relay, slots, behind, is_ack }),
         1 => Just(FleetEvent::Restart),
     ]
 }
 
 /// Two relays that can each carry any of the edges, all of which start on the first.
-fn shared_fleet() -> Bench {
+fn fleet_on_two_relays() -> Bench {
     let mut bench = Bench::with(Settings { slice_edges: 3, ..Settings::default() }).and_fleet(EDGES);
     bench.add_relay("us");
-    bench.relays[1].edges = bench.relays[0].edges.clone();
+    bench.relays[1].edges = bench.relays[RELAY].edges.clone();
     bench
 }
 
 fn restart_with_relays(bench: &mut Bench) {
     bench.restart();
-    (0..bench.relays.len()).for_each(|relay| bench.connect(relay, &[]));
+    for relay in 0..bench.relays.len() {
+        bench.connect(relay);
+    }
 }
 
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn an_answered_version_is_never_lost_or_reused_and_the_relay_converges(events in vec(store_event(), 0..120)) {
+    fn a_version_that_a_reply_named_is_never_lost_or_reused_and_the_relay_converges(events in vec(store_event(), 0..120)) {
         let mut bench = Bench::with(Settings { history_versions: 5, slice_edges: 1, ..Settings::default() });
         bench.add_relay("eu");
-        (bench.holds_commits, bench.holds_jobs) = (true, true);
-        let (mut digests, mut created) = (BTreeMap::new(), BTreeSet::new());
+        bench.holds_commits = true;
+        bench.holds_jobs = true;
+        let mut digests = BTreeMap::new();
+        let mut created = BTreeSet::new();
         for event in events {
             match event {
                 StoreEvent::Publish(key, value) => {
@@ -113,25 +117,29 @@ proptest! {
                     }
                     restart_with_relays(&mut bench);
                 }
-                StoreEvent::Reconnect => bench.connect(0, &[]),
+                StoreEvent::Reconnect => bench.connect(RELAY),
                 _ => {}
             }
             bench.run();
-            for answer in std::mem::take(&mut bench.responses).into_values().filter(Result::is_ok) {
-                let published = reply!(Published, answer);
+            for response in std::mem::take(&mut bench.responses).into_values().filter(Result::is_ok) {
+                let published = reply!(Published, response);
                 prop_assert_eq!(*digests.entry(published.version).or_insert(published.digest), published.digest);
                 prop_assert!(!published.created || created.insert(published.version));
             }
             let (stored, _) = load(&bench.rows, &bench.settings, bench.now).unwrap();
             let durable = stored.channels().get(&channel()).map_or(v(0), |it| it.log().record().position.version);
-            prop_assert!(digests.keys().all(|answered| *answered <= durable));
-            prop_assert!(bench.relays[0].copies[&channel()].stable.iter().all(|(it, _)| it.position.version <= durable));
+            prop_assert!(digests.keys().all(|replied| *replied <= durable));
+            prop_assert!(bench.relays[RELAY].copies[&channel()].stable.iter().all(|held| held.signed.position.version <= durable));
         }
 
-        (bench.holds_commits, bench.holds_jobs, bench.store_is_down) = (false, false, false);
+        bench.holds_commits = false;
+        bench.holds_jobs = false;
+        bench.store_is_down = false;
         bench.run();
         let newest = bench.put("last", "word");
-        prop_assert_eq!((newest, bench.info().digest), { let (version, content) = bench.served(0); (version, Some(content.digest())) });
+        let served = bench.served(RELAY);
+        prop_assert_eq!(served.version, newest);
+        prop_assert_eq!(Some(served.content.digest()), bench.info().digest);
         for (version, digest) in digests.into_iter().filter(|(version, _)| !version.is_zero()) {
             let query = deltafan_api::KeysQuery { version: Some(version), ..Default::default() };
             match bench.read(Read::keys(query)) {
@@ -143,7 +151,7 @@ proptest! {
 
     #[test]
     fn counts_reasons_and_lists_agree_with_a_plain_record_of_each_edge(events in vec(fleet_event(), 0..60)) {
-        let mut bench = shared_fleet();
+        let mut bench = fleet_on_two_relays();
         let mut newest = 1;
         let mut acks = vec![BTreeSet::from([1]); EDGES as usize];
         let mut nacks = vec![BTreeSet::new(); EDGES as usize];
@@ -152,7 +160,7 @@ proptest! {
                 FleetEvent::Publish => newest = bench.put("a", &format!("after {newest}")),
                 FleetEvent::Join(relay, slot) => bench.rejoin(relay, [slot]),
                 FleetEvent::Leave(relay, slot) => bench.leave(relay, [slot]),
-                FleetEvent::Response { relay, slots, behind, is_ack } => {
+                FleetEvent::Answer { relay, slots, behind, is_ack } => {
                     let version = (newest - behind).max(1);
                     let slots: Vec<u32> = bench.relays[relay].online.iter().copied().filter(|slot| slots >> slot & 1 == 1).collect();
                     for slot in &slots {
@@ -183,10 +191,14 @@ proptest! {
                 prop_assert_eq!(row.state, expected);
                 *tally.entry(expected).or_insert(0) += 1;
             }
-            let expected = [EdgeState::Acked, EdgeState::Failed, EdgeState::Pending, EdgeState::Offline]
-                .map(|state| tally.get(&state).copied().unwrap_or(0));
-            prop_assert_eq!(&bench.counts()[..4], &expected);
-            prop_assert_eq!(bench.status_of(newest).reasons.iter().map(|it| it.count).sum::<u64>(), expected[1]);
+            let modelled = |state| tally.get(&state).copied().unwrap_or(0);
+            let counts = bench.counts();
+            prop_assert_eq!(counts.acked, modelled(EdgeState::Acked));
+            prop_assert_eq!(counts.failed, modelled(EdgeState::Failed));
+            prop_assert_eq!(counts.pending, modelled(EdgeState::Pending));
+            prop_assert_eq!(counts.offline, modelled(EdgeState::Offline));
+            let with_a_reason: u64 = bench.status_of(newest).reasons.iter().map(|it| it.count).sum();
+            prop_assert_eq!(with_a_reason, modelled(EdgeState::Failed));
             let online: BTreeSet<_> = bench.relays.iter().flat_map(|relay| &relay.online).collect();
             prop_assert_eq!(bench.center.gauges().edges_online, online.len() as u64);
         }
@@ -197,9 +209,9 @@ proptest! {
         share in 1..60_u64,
         events in vec(fleet_event(), 0..40),
     ) {
-        let mut bench = shared_fleet();
+        let mut bench = fleet_on_two_relays();
         bench.publish(with_plan("bad", plan(&format!("{share}%,80%,100%")))).unwrap();
-        let first_wave = bench.relays[0].admitted(&channel());
+        let first_wave = bench.relays[RELAY].admitted(&channel());
         prop_assert_eq!(first_wave.len() as u64, (u64::from(EDGES) * share).div_ceil(100));
         let good = content(&[("a", "1")]);
         for event in events {
@@ -207,7 +219,7 @@ proptest! {
                 FleetEvent::Publish => bench.pass(seconds(20)),
                 FleetEvent::Join(relay, slot) => bench.rejoin(relay, [slot]),
                 FleetEvent::Leave(relay, slot) => bench.leave(relay, [slot]),
-                FleetEvent::Response { relay, slots, is_ack, .. } => {
+                FleetEvent::Answer { relay, slots, is_ack, .. } => {
                     let mut exposed = bench.relays[relay].admitted(&channel());
                     exposed.retain(|slot| slots >> slot & 1 == 1);
                     // An edge that acks hangs before the bake is over, so no ack carries a mark.
@@ -218,11 +230,13 @@ proptest! {
             }
             for relay in 0..2 {
                 prop_assert!(bench.relays[relay].admitted(&channel()).iter().all(|slot| first_wave.contains(slot)));
-                prop_assert_eq!(&bench.served(relay).1, &good);
+                prop_assert_eq!(&bench.served(relay).content, &good);
             }
         }
         bench.pass(seconds(700));
         prop_assert_eq!(rollout(&mut bench).state, RolloutState::RolledBack);
-        prop_assert_eq!([0, 1].map(|relay| bench.served(relay)), [0, 1].map(|_| (3, Content::clone(&good))));
+        for relay in 0..2 {
+            prop_assert_eq!(bench.served(relay), Served { version: 3, content: good.clone() });
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! Publishing: durability, limits, guards and idempotency keys.
+
 use bytes::Bytes;
 use deltafan_api::{ErrorCode, PublishRequest, SettingsChange};
 use deltafan_core::Change;
@@ -6,6 +8,7 @@ use super::bench::*;
 use crate::machine::*;
 use crate::store::{Batch, Table};
 
+/// A publish of `a` under an idempotency key. Requests with the same `fingerprint` count as the same request.
 fn keyed(key: &str, fingerprint: u8, value: &str) -> Request<deltafan_api::Published> {
     let idempotency = Some(Idempotency { key: key.into(), fingerprint: [fingerprint; 32] });
     Request::write(
@@ -21,17 +24,18 @@ fn many_keys(count: usize) -> PublishRequest {
 }
 
 #[test]
-fn a_publish_is_neither_answered_nor_shown_nor_sent_before_it_is_durable() {
+fn a_publish_is_neither_replied_to_nor_shown_nor_sent_before_it_is_durable() {
     let mut bench = Bench::with_fleet(1);
     bench.holds_commits = true;
     let id = bench.start_write(Write::publish(changes(&[("a", "2")])));
     assert!(bench.responses.is_empty());
-    assert_eq!((bench.get("a").unwrap().as_str(), bench.served(0).0), ("1", 1));
+    assert_eq!(bench.get("a").unwrap().as_str(), "1");
+    assert_eq!(bench.served(RELAY).version, 1);
 
     bench.holds_commits = false;
     bench.run();
     assert_eq!(reply!(Published, bench.response(id)).version, v(2));
-    assert_eq!(bench.served(0), (2, content(&[("a", "2")])));
+    assert_eq!(bench.served(RELAY), Served { version: 2, content: content(&[("a", "2")]) });
 }
 
 #[test]
@@ -53,20 +57,24 @@ fn publishes_that_arrive_during_a_commit_share_the_next() {
 #[test]
 fn a_failed_commit_changes_nothing_and_refuses_all_that_was_built_on_it() {
     let mut bench = Bench::with_fleet(1);
-    (bench.holds_commits, bench.store_is_down) = (true, true);
+    bench.holds_commits = true;
+    bench.store_is_down = true;
     let first = bench.start(keyed("once", 1, "2"));
     let unchanged = bench.start_write(Write::publish(changes(&[("a", "2")])));
     bench.holds_jobs = true;
     let large = bench.start_write(Write::publish(many_keys(500)));
     bench.finish_commit();
-    (bench.holds_commits, bench.holds_jobs, bench.store_is_down) = (false, false, false);
+    bench.holds_commits = false;
+    bench.holds_jobs = false;
+    bench.store_is_down = false;
     bench.run();
 
     for id in [first, unchanged, large] {
         let refusal = bench.response(id).unwrap_err();
         assert!(refusal.code == ErrorCode::Unavailable && refusal.message.contains("disk full"));
     }
-    assert_eq!((bench.info().version, bench.served(0).0), (v(1), 1));
+    assert_eq!(bench.info().version, v(1));
+    assert_eq!(bench.served(RELAY).version, 1);
     assert_eq!(reply!(Published, bench.ask(keyed("once", 1, "2"))).version, v(2));
     assert_eq!(bench.get("a").unwrap(), "2");
 }
@@ -95,7 +103,8 @@ fn a_publish_that_changes_nothing_gives_the_current_position() {
     assert_eq!(code(bench.read(Read::info())), ErrorCode::NotFound);
     bench.put("a", "1");
     let again = reply!(Published, bench.publish(changes(&[("a", "1")])));
-    assert_eq!((again.version, again.created), (v(1), false));
+    assert_eq!(again.version, v(1));
+    assert!(!again.created);
 }
 
 #[test]
@@ -122,7 +131,8 @@ fn replace_removes_over_half_the_keys_only_when_allowed() {
     assert_eq!(code(bench.publish(keeping(1))), ErrorCode::MassDelete);
     bench.publish(keeping(2)).unwrap();
     bench.publish(PublishRequest { allow_mass_delete: true, ..keeping(0) }).unwrap();
-    assert_eq!((bench.info().version, bench.info().keys), (v(3), 0));
+    assert_eq!(bench.info().version, v(3));
+    assert_eq!(bench.info().keys, 0);
 }
 
 #[test]
@@ -160,7 +170,7 @@ fn the_size_guard_refuses_growth_past_its_factor_without_the_flag() {
 }
 
 #[test]
-fn an_idempotency_key_gives_its_first_answer_across_a_restart_until_it_runs_out() {
+fn an_idempotency_key_gives_its_first_reply_across_a_restart_until_it_runs_out() {
     let mut bench = Bench::new();
     let first = reply!(Published, bench.ask(keyed("once", 1, "1")));
     bench.put("a", "later");
@@ -170,7 +180,7 @@ fn an_idempotency_key_gives_its_first_answer_across_a_restart_until_it_runs_out(
     assert_eq!(code(bench.ask(keyed("once", 2, "2"))), ErrorCode::IdempotencyMismatch);
     assert_eq!(bench.get("a").unwrap(), "later");
 
-    bench.pass(seconds(2 * 60 * 60));
+    bench.pass(seconds(2 * HOUR));
     assert_eq!(bench.stored_rows(Table::Idempotency), 0);
     assert_eq!(reply!(Published, bench.ask(keyed("once", 2, "2"))).version, v(3));
 }
@@ -214,11 +224,12 @@ fn deleting_a_channel_erases_its_values_and_never_reuses_a_version() {
     bench.put("secret", "hunter2");
     bench.put("secret", "hunter3");
     assert_eq!(reply!(Published, bench.write(Write::delete())).version, v(4));
-    assert!(bench.relays[0].transfers().last().is_some_and(|it| it.deleted && it.erased_below == v(4)));
+    assert!(bench.relays[RELAY].transfers().last().is_some_and(|it| it.deleted && it.erased_below == v(4)));
     assert_eq!([Table::Values, Table::History].map(|table| bench.stored_rows(table)), [0, 0]);
 
     bench.restart();
-    assert_eq!((code(bench.read(Read::info())), bench.center.gauges().channels), (ErrorCode::NotFound, 0));
+    assert_eq!(code(bench.read(Read::info())), ErrorCode::NotFound);
+    assert_eq!(bench.center.gauges().channels, 0);
     let new = PublishRequest { if_version: Some(v(0)), ..changes(&[("b", "1")]) };
     assert_eq!(reply!(Published, bench.publish(new)).version, v(5));
     let old_value = Read::value("secret".parse().unwrap(), Some(v(3)));
@@ -230,7 +241,8 @@ fn rows_that_are_damaged_or_newer_stop_the_load() {
     let mut bench = Bench::new();
     bench.put("a", "1");
     let fault_with = |table, key: &[u8], value: &'static [u8]| {
-        let (mut rows, mut batch) = (bench.rows.clone(), Batch::new());
+        let mut rows = bench.rows.clone();
+        let mut batch = Batch::new();
         batch.put(table, "waf", key, Bytes::from_static(value));
         rows.apply(&batch);
         load(&rows, &bench.settings, bench.now).err().unwrap().to_string()

@@ -1,4 +1,4 @@
-//! The least relay that the center can talk to. It shares no code with the real one.
+//! The simplest relay that the center can talk to. It shares no code with the real one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,11 +7,31 @@ use deltafan_link::{Down, Follow, Transfer};
 
 use crate::machine::LinkId;
 
+/// One version that the relay holds.
+#[derive(Clone)]
+pub(super) struct Held {
+    pub(super) signed: SignedPosition,
+    pub(super) content: Content,
+}
+
+#[derive(Clone)]
+pub(super) struct Candidate {
+    held: Held,
+    admission: Admission,
+}
+
+/// The relay's copy of one channel.
 #[derive(Clone, Default)]
-pub(super) struct Copy {
-    pub(super) stable: Option<(SignedPosition, Content)>,
-    pub(super) candidate: Option<(SignedPosition, Content, Admission)>,
+pub(super) struct ChannelCopy {
+    pub(super) stable: Option<Held>,
+    pub(super) candidate: Option<Candidate>,
     pub(super) safeguards: Option<bytes::Bytes>,
+}
+
+#[derive(Clone)]
+pub(super) struct Edge {
+    pub(super) id: String,
+    pub(super) labels: Labels,
 }
 
 pub(super) struct Relay {
@@ -22,12 +42,13 @@ pub(super) struct Relay {
     pub(super) edge_token: Option<&'static str>,
     /// The presence of all its edges.
     pub(super) presence: Presence,
-    pub(super) copies: BTreeMap<ChannelName, Copy>,
+    pub(super) copies: BTreeMap<ChannelName, ChannelCopy>,
     /// The edges of the bench's one channel, by slot.
-    pub(super) edges: Vec<(String, Labels)>,
+    pub(super) edges: Vec<Edge>,
     pub(super) online: BTreeSet<u32>,
     pub(super) mark: u64,
     pub(super) sequence: u64,
+    /// Every message that the center has sent on the present link.
     pub(super) heard: Vec<Down>,
     /// Transfers are confirmed only while this is true.
     pub(super) confirms: bool,
@@ -51,43 +72,50 @@ impl Relay {
         }
     }
 
-    pub(super) fn follow(&self, channel: &ChannelName, confirms: bool) -> Follow {
+    /// The message with which the relay begins to follow a channel.
+    pub(super) fn follow(&self, channel: &ChannelName) -> Follow {
         let copy = self.copies.get(channel).cloned().unwrap_or_default();
         Follow {
             channel: channel.clone(),
-            confirms,
-            stable: copy.stable.map(|(signed, _)| signed),
-            candidate: copy.candidate.map(|(signed, _, _)| signed),
+            confirms: false,
+            stable: copy.stable.map(|held| held.signed),
+            candidate: copy.candidate.map(|candidate| candidate.held.signed),
             snapshot: false,
             token: None,
-            safeguards: copy.safeguards.filter(|_| !confirms),
+            safeguards: copy.safeguards,
         }
     }
 
-    /// Panics unless the transfer starts from what is held, comes out, and does not go back.
+    /// The message with which the relay confirms a transfer.
+    pub(super) fn confirmation(&self, channel: &ChannelName) -> Follow {
+        Follow { confirms: true, safeguards: None, ..self.follow(channel) }
+    }
+
+    /// Applies a transfer. It must start from a version that is held, give the right digest, and not go back
+    /// to an older version.
     pub(super) fn take(&mut self, transfer: Transfer) {
         let copy = self.copies.entry(transfer.channel).or_default();
         copy.safeguards = transfer.safeguards;
-        let held_candidate = copy.candidate.take().map(|(signed, content, _)| (signed, content));
+        let held_candidate = copy.candidate.take().map(|candidate| candidate.held);
         let Some(signed) = transfer.stable else { return assert!(copy.stable.is_none()) };
         let mut held = copy.stable.iter().chain(&held_candidate);
-        let base = match held.find(|(signed, _)| signed.position.version == transfer.from) {
-            Some((_, content)) => content.clone(),
+        let base = match held.find(|held| held.signed.position.version == transfer.from) {
+            Some(held) => held.content.clone(),
             None if transfer.from.is_zero() => Content::default(),
             None => panic!("a transfer from {}, which the relay does not hold", transfer.from),
         };
         let content = apply(&base, &transfer.changes, signed.position.digest);
-        assert!(copy.stable.iter().all(|(old, _)| old.position.version <= signed.position.version));
+        assert!(copy.stable.iter().all(|old| old.signed.position.version <= signed.position.version));
         copy.candidate = transfer.candidate.map(|candidate| {
-            let known = held_candidate.filter(|(signed, _)| signed.position == candidate.position.position);
-            let content = known.map_or_else(
-                || apply(&content, &candidate.changes, candidate.position.position.digest),
-                |(_, content)| content,
-            );
-            assert_eq!(content.digest(), candidate.position.position.digest);
-            (candidate.position, content, candidate.admission)
+            let position = candidate.position.position;
+            let content = match held_candidate {
+                Some(held) if held.signed.position == position => held.content,
+                _ => apply(&content, &candidate.changes, position.digest),
+            };
+            assert_eq!(content.digest(), position.digest);
+            Candidate { held: Held { signed: candidate.position, content }, admission: candidate.admission }
         });
-        copy.stable = Some((signed, content));
+        copy.stable = Some(Held { signed, content });
     }
 
     pub(super) fn transfers(&self) -> Vec<&Transfer> {
@@ -97,6 +125,7 @@ impl Relay {
             .collect()
     }
 
+    /// The slots of each probe that the center has asked for.
     pub(super) fn probed(&self) -> Vec<Vec<u32>> {
         let slots = |down: &Down| {
             if let Down::Probe { slots, .. } = down { Some(slots.iter().collect()) } else { None }
@@ -104,18 +133,19 @@ impl Relay {
         self.heard.iter().filter_map(slots).collect()
     }
 
-    /// The online slots that the rule in hand admits to the candidate.
+    /// The online slots that the rollout's rule admits to the candidate.
     pub(super) fn admitted(&self, channel: &ChannelName) -> Vec<u32> {
-        let Some((signed, _, rule)) = self.copies.get(channel).and_then(|copy| copy.candidate.as_ref())
+        let Some(Candidate { held, admission }) =
+            self.copies.get(channel).and_then(|copy| copy.candidate.as_ref())
         else {
             return Vec::new();
         };
         let admits = |slot: &u32| {
-            let (edge, labels) = &self.edges[*slot as usize];
-            rule.admits(
+            let Edge { id, labels } = &self.edges[*slot as usize];
+            admission.admits(
                 channel,
-                signed.position.version,
-                &edge.parse().unwrap(),
+                held.signed.position.version,
+                &id.parse().unwrap(),
                 labels,
                 &self.region.parse().unwrap(),
             )

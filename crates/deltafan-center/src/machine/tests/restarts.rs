@@ -1,4 +1,4 @@
-//! A restarted center publishes at once, and counts when it has read its ledger.
+//! A restarted center publishes at once, but counts edges only after it has read its ledger.
 
 use deltafan_api::{ErrorCode, HistoryQuery};
 use deltafan_link::Down;
@@ -13,8 +13,9 @@ fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted()
     let mut bench = Bench::with_fleet(3);
     bench.pass(seconds(2));
     let ledger = bench.restart_without_ledger();
-    bench.connect(0, &[]);
-    assert_eq!((bench.put("a", "2"), bench.served(0).0), (2, 2));
+    bench.connect(RELAY);
+    assert_eq!(bench.put("a", "2"), 2);
+    assert_eq!(bench.served(RELAY).version, 2);
     let planned = bench.start_write(Write::publish(with_plan("3", plan("50%,100%"))));
     assert!(bench.responses.is_empty());
 
@@ -23,11 +24,11 @@ fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted()
     let late = bench.start(Request::status(channel(), Default::default()));
     bench.pass(seconds(2));
     assert_eq!([planned, early].map(|id| code(bench.response(id))), [ErrorCode::Unavailable; 2]);
-    assert!(bench.responses.is_empty() && !bench.relays[0].heard.contains(&Down::Announce));
+    assert!(bench.responses.is_empty() && !bench.relays[RELAY].heard.contains(&Down::Announce));
 
     bench.load_ledger(ledger);
     assert_eq!(reply!(Status, bench.response(late)).counts.pending, 3);
-    assert!(bench.relays[0].heard.contains(&Down::Announce));
+    assert!(bench.relays[RELAY].heard.contains(&Down::Announce));
 }
 
 #[test]
@@ -40,17 +41,19 @@ fn a_version_that_is_superseded_before_the_ledger_is_read_keeps_its_failures() {
         };
         let mut bench = Bench::with_fleet(3);
         bench.put("a", "2");
-        bench.nack(0, 2, "syntax", [0, 1]);
+        bench.nack(RELAY, 2, "syntax", [0, 1]);
         bench.pass(seconds(2));
         let ledger = bench.restart_without_ledger();
         bench.write(write).unwrap();
         bench.load_ledger(ledger);
-        bench.connect(0, &[]);
-        bench.ack(0, 3, 0..3);
+        bench.connect(RELAY);
+        bench.ack(RELAY, 3, 0..3);
         bench.restart();
 
         let failed = reply!(History, bench.read(Read::history(HistoryQuery::default()))).versions.remove(1);
-        assert_eq!((failed.counts.failed, failed.counts.total, failed.rolled_back), (2, 3, is_rollback));
+        assert_eq!(failed.counts.failed, 2);
+        assert_eq!(failed.counts.total, 3);
+        assert_eq!(failed.rolled_back, is_rollback);
         assert_eq!(failed.reasons[0].reason, "syntax");
     }
 }
@@ -64,7 +67,8 @@ fn a_version_that_is_published_and_rolled_back_before_the_ledger_is_read_shows_w
     bench.write(Write::roll_back(Default::default())).unwrap();
     bench.load_ledger(ledger);
     let status = bench.status_of(2);
-    assert_eq!((status.rolled_back, status.counts.pending), (true, 3));
+    assert!(status.rolled_back);
+    assert_eq!(status.counts.pending, 3);
 }
 
 #[test]
@@ -75,7 +79,7 @@ fn a_version_rewrites_only_the_answers_and_a_restart_reads_them_back() {
     bench.put("a", "2");
     for third in 0..2 {
         bench.pass(std::time::Duration::from_millis(7));
-        bench.ack(0, 2, (third..2500).step_by(3));
+        bench.ack(RELAY, 2, (third..2500).step_by(3));
     }
     bench.pass(seconds(2));
     let stored = bench.rows.scan_all(Scan::table(Table::Ledger));
@@ -88,13 +92,14 @@ fn a_version_rewrites_only_the_answers_and_a_restart_reads_them_back() {
     };
     let before = answers(&mut bench);
     bench.restart();
-    assert_eq!((answers(&mut bench), bench.counts()[0]), (before, 1667));
+    assert_eq!(answers(&mut bench), before);
+    assert_eq!(bench.counts().acked, 1667);
 }
 
 #[test]
 fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
     let mut bench = Bench::with(Settings { slice_edges: 4, ..Settings::default() }).and_fleet(1030);
-    bench.leave(0, [0, 1029]);
+    bench.leave(RELAY, [0, 1029]);
     bench.pass(seconds(2));
     bench.holds_commits = true;
     // The edge moves from the second page to the place that has just come free on the first.
@@ -110,10 +115,11 @@ fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
             bench.now,
         );
     }
-    (bench.holds_jobs, bench.store_is_down) = (false, true);
+    bench.holds_jobs = false;
+    bench.store_is_down = true;
     bench.run();
     bench.finish_commit();
-    bench.rejoin(0, [1029]);
+    bench.rejoin(RELAY, [1029]);
     bench.store_is_down = false;
     bench.pass(seconds(2));
     bench.finish_commit();
@@ -121,6 +127,7 @@ fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
     bench.holds_commits = false;
     bench.restart();
     assert_eq!(bench.info().counts.total, 1029);
-    bench.connect(0, &[]);
-    assert_eq!((bench.info().counts.total, bench.center.gauges().edges_online), (1029, 1029));
+    bench.connect(RELAY);
+    assert_eq!(bench.info().counts.total, 1029);
+    assert_eq!(bench.center.gauges().edges_online, 1029);
 }
