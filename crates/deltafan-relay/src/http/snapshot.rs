@@ -95,7 +95,7 @@ async fn find(channel: &ChannelName, state: &RelayState) -> Result<Difference, H
     })
 }
 
-/// Always the stable version, signed by the oldest key, which is the one that apps have had longest.
+/// The snapshot is always of the stable version. It is signed by the oldest key, which apps have had longest.
 fn public_snapshot(channel: &ChannelName, state: &RelayState) -> Option<Difference> {
     let view = state.views.get(channel).filter(|view| view.public)?;
     let stable = view.stable.as_ref()?;

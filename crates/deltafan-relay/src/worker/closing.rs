@@ -1,4 +1,4 @@
-//! Every way in which a stream ends: one at a time, for a token that is no longer good, or in a drain.
+//! Every way in which a stream ends, including the check of its token and the drain that ends all streams.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,8 @@ use crate::{
 const CLOSE_PATIENCE: Duration = Duration::from_millis(750);
 /// How long a browser waits before it opens an event stream again.
 const USUAL_BACKOFF: Duration = Duration::from_secs(1);
-/// The same after another connection has taken its edge id, so that the two do not keep displacing each other.
+/// A browser waits longer after another connection has taken its edge id, so that the two do not keep
+/// displacing each other.
 const SUPERSEDED_BACKOFF: Duration = Duration::from_secs(30);
 
 /// Why the relay closes a stream in good order.
