@@ -241,7 +241,10 @@ mod tests {
         assert_eq!(events.len(), 100 + 6);
         let mut next = 1;
         for event in events {
-            assert_eq!(event.details.get("first_version").map_or(next, |it| it.as_u64().unwrap()), next);
+            assert_eq!(
+                event.details.get("first_version").map_or(next, |first| first.as_u64().unwrap()),
+                next
+            );
             next += event.count;
             assert_eq!(event.version.unwrap().get(), next - 1);
         }
@@ -258,7 +261,8 @@ mod tests {
         bench.commit(0, (152..=160).map(message));
         bench.restart();
         bench.commit(0, []);
-        let tail: Vec<_> = bench.events().into_iter().skip(100).map(|it| (it.kind, it.count)).collect();
+        let tail: Vec<_> =
+            bench.events().into_iter().skip(100).map(|event| (event.kind, event.count)).collect();
         let expected = [("message.sent", 50), ("message.cancelled", 1), ("message.sent", 9)];
         assert_eq!(tail, expected.map(|(kind, count)| (kind.to_owned(), count)));
     }
@@ -270,7 +274,7 @@ mod tests {
         bench.journal.stage((1..=150).map(message).collect(), bench.now);
         bench.journal.settle(CommitResult::Failed);
         bench.commit(60_000, []);
-        assert_eq!(bench.events().iter().map(|it| &*it.kind).collect::<Vec<_>>(), ["relay.lost"]);
+        assert_eq!(bench.events().iter().map(|event| &*event.kind).collect::<Vec<_>>(), ["relay.lost"]);
     }
 
     #[test]
@@ -309,6 +313,6 @@ mod tests {
         bench.now.wall = UNIX_EPOCH;
         bench.restart();
         bench.commit(0, [on_purge("second")]);
-        assert_eq!(bench.events().iter().map(|it| &*it.kind).collect::<Vec<_>>(), ["first", "second"]);
+        assert_eq!(bench.events().iter().map(|event| &*event.kind).collect::<Vec<_>>(), ["first", "second"]);
     }
 }

@@ -86,8 +86,8 @@ mod tests {
         let (_, table) = include_str!("../../../../docs/reference/events.md").split_once("## Types").unwrap();
         let cells = table.lines().filter_map(|row| row.strip_prefix("| `")?.split(" |").next());
         let mut listed =
-            Vec::from_iter(cells.flat_map(|cell| cell.split(", ")).map(|it| it.trim_matches('`')));
-        listed.retain(|it| it.contains('.'));
+            Vec::from_iter(cells.flat_map(|cell| cell.split(", ")).map(|name| name.trim_matches('`')));
+        listed.retain(|name| name.contains('.'));
         listed.sort_unstable();
         assert_eq!(listed, TYPES);
         assert!(parse_type_pattern(" rollout.*").is_ok());

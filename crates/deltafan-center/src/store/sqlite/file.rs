@@ -89,7 +89,8 @@ pub(super) fn format_of(connection: &Connection) -> rusqlite::Result<i32> {
     connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-/// This check comes before SQLite sees the file. SQLite would take an empty file for a new database, and delete the log beside it.
+/// This check comes before SQLite sees the file, because SQLite would take an empty file for a new database, and
+/// delete the log beside it.
 fn check_magic(path: &Path) -> Result<(), OpenError> {
     let mut start = [0; MAGIC.len()];
     let damage = match File::open(path).and_then(|mut file| file.read_exact(&mut start)) {
