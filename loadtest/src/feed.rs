@@ -10,10 +10,10 @@ use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::clock::Moment;
-use crate::deployment::CONCURRENT_PUBLISHES;
 use crate::deployment::center::Center;
 use crate::fleet::Misdelivery;
 use crate::generator::orders::Names;
+use crate::requests::CONCURRENT_PUBLISHES;
 
 pub(crate) const KEY: &str = "value";
 /// Longer than any run.

@@ -3,10 +3,9 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::options::{Options, Scenario};
-use crate::process::{placement, usage};
+use crate::process::{launch, placement, usage};
 
 /// Files that a process needs besides its edges' sockets, and room for an uneven spread of those.
 const SPARE_FILES: u64 = 500;
@@ -20,20 +19,13 @@ const PEERS_KIB_PER_EDGE: u64 = 70;
 /// Fewer edges than this do not earn a generator of their own.
 const EDGES_PER_EXTRA_GENERATOR: u64 = 5000;
 
-/// Raises this process's open-file limit as far as it may go, and returns it.
-pub(crate) fn raise_open_files() -> Result<u64> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    Ok(maximum.unwrap_or(u64::MAX))
-}
-
 /// Says what to raise if the run cannot fit; otherwise returns the number of generators for a fleet.
 pub(crate) fn check(options: &Options) -> Result<u32> {
     let edges = u64::from(options.simulated_edges());
     // An edge that has said goodbye keeps its socket for a second.
     let leaving = if options.scenario() == Scenario::Churn { edges / 20 } else { 0 };
     let sockets = options.transports.sockets_for(edges) + leaving;
-    let open_files = raise_open_files()?;
+    let open_files = launch::raise_open_files()?;
     ensure!(
         open_files >= 2 * SPARE_FILES,
         "the open-file limit is {open_files}: raise `ulimit -Hn` to {} or more",

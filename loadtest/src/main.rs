@@ -21,6 +21,7 @@ mod process;
 mod product;
 mod reference;
 mod report;
+mod requests;
 mod rounds;
 mod run;
 mod scenario;

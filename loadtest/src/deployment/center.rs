@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::clock::Moment;
 use crate::generator::orders::Names;
+use crate::requests::REQUEST_LIMIT;
 
 const POLL_PAUSE: Duration = Duration::from_millis(5);
 const COUNTS_PAUSE: Duration = Duration::from_millis(50);
@@ -86,7 +87,7 @@ impl Center {
     ) -> Result<Status> {
         let query = format!("version={version}&wait={percent}&timeout={}", patience.as_secs_f64());
         let request = self.request(Method::GET, &format!("channels/{channel}/status?{query}"));
-        json_of(request.timeout(patience + super::REQUEST_LIMIT)).await
+        json_of(request.timeout(patience + REQUEST_LIMIT)).await
     }
 
     /// Publishes in waves. Gives the rollout once it has stopped, or has outlasted its plan by `patience`.

@@ -21,15 +21,12 @@ use crate::clock::Moment;
 use crate::generator::orders::{Endpoint, Names};
 use crate::options::{Options, Scenario};
 use crate::process::{Process, Program};
+use crate::requests::http_client;
 use crate::run::Run;
 use crate::wire::tls::Certificate;
 
 pub(crate) const CLI_ROLE: &str = "deltafan";
-const REQUEST_LIMIT: Duration = Duration::from_secs(120);
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const EDGE_TOKEN_TTL: Duration = Duration::from_secs(2 * 24 * 60 * 60);
-/// Enough for the center to commit in large groups, and few enough for its open-file limit.
-pub(crate) const CONCURRENT_PUBLISHES: usize = 256;
 const CONCURRENT_DELETES: usize = 64;
 
 pub(crate) struct Deployment {
@@ -177,16 +174,6 @@ impl Deployment {
             }
         }
     }
-}
-
-pub(crate) fn http_client(ca_file: Option<&Path>) -> Result<Client> {
-    // The edges cannot use a proxy, and one between the conductor and the center would be in every time.
-    let tls = rustls::ClientConfig::clone(&*crate::wire::tls::client_config(ca_file)?);
-    let builder = Client::builder()
-        .no_proxy()
-        .tls_backend_preconfigured(tls)
-        .pool_max_idle_per_host(CONCURRENT_PUBLISHES);
-    Ok(builder.connect_timeout(CONNECT_LIMIT).timeout(REQUEST_LIMIT).build()?)
 }
 
 fn read_token(file: &Path) -> Result<String> {

@@ -10,7 +10,7 @@ use deltafan_core::pack::{Fetched, Want};
 use tokio::runtime::{Builder, Runtime};
 
 use super::orders::Assignment;
-use crate::deployment::http_client;
+use crate::requests::http_client;
 
 pub(super) struct BlobSource {
     runtime: Runtime,

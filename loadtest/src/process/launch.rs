@@ -6,10 +6,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use rustix::process::{Signal, nice, set_parent_process_death_signal};
+use rustix::process::{
+    Resource, Rlimit, Signal, getrlimit, nice, set_parent_process_death_signal, setrlimit,
+};
 
 use super::{Priority, Program, placement};
-use crate::limits;
 
 pub(crate) const ROLE: &str = "deltafan-launch";
 /// Stays valid when a rebuild replaces the file during a run.
@@ -55,7 +56,14 @@ pub(crate) fn main() -> Result<()> {
     ensure!(std::os::unix::process::parent_id() == launch.conductor_pid, "the conductor has already ended");
     placement::confine_thread(&launch.cores)?;
     nice(launch.nice)?;
-    limits::raise_open_files()?;
+    raise_open_files()?;
     let error = Command::new(&launch.executable).arg0(launch.name).args(launch.arguments).exec();
     Err(error).with_context(|| format!("cannot run {}", launch.executable.display()))
+}
+
+/// Raises this process's open-file limit as far as it may go, and returns it.
+pub(crate) fn raise_open_files() -> Result<u64> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    Ok(maximum.unwrap_or(u64::MAX))
 }

@@ -4,6 +4,7 @@
 
 mod center;
 mod input;
+mod recording;
 mod relay;
 mod scene;
 pub mod targets;

@@ -18,12 +18,13 @@ use reqwest::Method;
 
 use self::timer::Timer;
 use crate::clock::Moment;
+use crate::deployment::Deployment;
 use crate::deployment::center::Center;
-use crate::deployment::{CONCURRENT_PUBLISHES, Deployment};
 use crate::feed::{KEY, random_value};
 use crate::generator::orders::Names;
 use crate::product::Product;
 use crate::report::Report;
+use crate::requests::CONCURRENT_PUBLISHES;
 use crate::run::Run;
 use crate::scripted::{Cast, ScriptedRelays};
 

@@ -8,12 +8,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::client_edge::ClientEdge;
 use crate::clock::{Moment, millis};
+use crate::deployment::Deployment;
 use crate::deployment::center::Center;
-use crate::deployment::{Deployment, http_client};
 use crate::feed::{KEY, random_value};
 use crate::generator::orders::Names;
 use crate::report::times::Times;
 use crate::report::{Bound, Report};
+use crate::requests::http_client;
 use crate::run::Run;
 
 /// A publish starts this long after the one before, or when that is acked if that is later.

@@ -13,12 +13,13 @@ use futures_util::{StreamExt, TryStreamExt};
 use self::growth::Growth;
 use self::sink::{Ran, Sink};
 use crate::clock::Moment;
-use crate::deployment::{CONCURRENT_PUBLISHES, Deployment};
+use crate::deployment::Deployment;
 use crate::feed::{random_value, schedule};
 use crate::fleet::Misdelivery;
 use crate::generator::orders::Faults;
 use crate::report::times::Times;
 use crate::report::{Bound, Report};
+use crate::requests::CONCURRENT_PUBLISHES;
 use crate::run::Run;
 
 struct Purge {

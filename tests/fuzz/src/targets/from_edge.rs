@@ -8,8 +8,9 @@ use deltafan_core::{
 use crate::{
     center::Center,
     input::{frames, join},
+    recording::Recording,
     relay::{CANARY, Relay},
-    scene::{Event, KEY, Recording, channel},
+    scene::{Event, KEY, channel},
 };
 
 pub fn run(input: &[u8]) -> bool {

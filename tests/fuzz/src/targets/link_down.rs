@@ -4,8 +4,9 @@ use deltafan_link::{Down, Slots, codec};
 
 use crate::{
     input::{frames, join, widened},
+    recording::recordings,
     relay::Relay,
-    scene::{Event, channel, recordings},
+    scene::{Event, channel},
 };
 
 pub fn run(input: &[u8]) -> bool {

@@ -6,7 +6,8 @@ use deltafan_link::{Up, codec};
 use crate::{
     center::Center,
     input::{frames, join},
-    scene::{Event, recordings},
+    recording::recordings,
+    scene::Event,
 };
 
 pub fn run(input: &[u8]) -> bool {

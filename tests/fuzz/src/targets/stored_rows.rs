@@ -6,8 +6,9 @@ use deltafan_center::store::{Batch, MemoryRows, Row, Scan, Table};
 use crate::{
     center::Center,
     input::{field, frames, join, take_field, widened},
+    recording::{Recording, recordings},
     relay::Relay,
-    scene::{Event, Recording, recordings},
+    scene::Event,
 };
 
 const TABLES: [Table; 10] = [
