@@ -4,7 +4,8 @@
 //! transport ([`quic`]), the rules by which a sender keeps a relay up to date ([`feed`]), and the proofs and seals that
 //! keep a parent from posing as a child or as the center.
 //!
-//! It is all that the center and the relay know of each other. It must not know the center's store or the relay's edges.
+//! It is all that the center and the relay know of each other. It must not know the center's store or the relay's
+//! edges.
 
 pub mod codec;
 pub mod feed;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-/// The names of the optional abilities that one end has. An end sends a feature's messages only to a peer that has named the
-/// feature, and ignores the names that it does not know. No feature is defined yet.
+/// The names of the optional abilities that one end has. An end sends a feature's messages only to a peer that has
+/// named the feature, and ignores the names that it does not know. No feature is defined yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Features(BTreeSet<String>);

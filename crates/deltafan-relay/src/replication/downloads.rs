@@ -2,7 +2,8 @@
 //!
 //! The sender has only one transfer in flight. If a huge value was published by mistake, the relay would not hear of
 //! the fix until it had fetched the mistake. So while the relay fetches, it follows the channel again every second from
-//! what it holds. It then decides, for each transfer that it gets in reply, whether to finish its download or start over.
+//! what it holds. It then decides, for each transfer that it gets in reply, whether to finish its download or start
+//! over.
 
 use std::time::{Duration, Instant};
 
@@ -81,7 +82,8 @@ impl Replication {
         }));
     }
 
-    /// Takes a transfer that lacks these blobs. If a download is under way, the relay either finishes it or starts over.
+    /// Takes a transfer that lacks these blobs. If a download is under way, the relay either finishes it or starts
+    /// over.
     pub(super) fn wait_for_blobs(&mut self, mut arrival: Box<Arrival>, wants: Vec<Want>, now: Instant) {
         let channel = arrival.transfer.channel.clone();
         if let Some(download) = self.downloads.get_mut(&channel) {

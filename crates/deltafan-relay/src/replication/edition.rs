@@ -88,8 +88,8 @@ impl Edition {
         if self.content.digest() != self.position().digest {
             return Err(BadTransfer::WrongDigest(self.version()));
         }
-        // An empty version has a second signature, which says whether it is a deletion. A cache of an older format lacks
-        // it. That is accepted, and edges then keep the content that they have.
+        // An empty version has a second signature, which says whether it is a deletion. A cache of an older format
+        // lacks it. That is accepted, and edges then keep the content that they have.
         let is_borne_out = self.signed.empty_signatures.is_empty()
             || self.signed.bears_out(&self.channel, self.deleted, keys);
         if !self.signed.is_vouched_for(&self.channel, keys) || !is_borne_out {

@@ -126,8 +126,8 @@ impl Upstream {
             self.carry_out().instrument(span.clone()).await;
             self.charge = None;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
-            // Children are not heard while the queue of this relay's own link is half full. No one child can fill it, but
-            // many together could, and a full queue ends the link.
+            // Children are not heard while the queue of this relay's own link is half full. No one child can fill it,
+            // but many together could, and a full queue ends the link.
             let has_room = !self.link.as_ref().is_some_and(|link| link.sender.is_half_full());
             tokio::select! {
                 message = next_message(self.link.as_mut()) => span.in_scope(|| self.hear(message)),

@@ -1,7 +1,7 @@
 //! Asking again when an ack and a nack of one version have come through different relays.
 //!
-//! Their order is then unknown. The nack counts at first, because that is the safer guess. Once answers that were on their way
-//! have had time to arrive, both are withdrawn and the edge is probed, so that its next answer decides.
+//! Their order is then unknown. The nack counts at first, because that is the safer guess. Once answers that were on
+//! their way have had time to arrive, both are withdrawn and the edge is probed, so that its next answer decides.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;

@@ -79,3 +79,43 @@ fn contradicts(held: Heads, view: &ChannelView) -> bool {
     let own = view.heads();
     held.positions().any(|held| own.positions().any(|own| own.version == held.version && own != held))
 }
+
+#[cfg(test)]
+mod tests {
+    use deltafan_core::SignedPosition;
+
+    use super::*;
+    use crate::replication::samples::{signed, view};
+
+    /// What a parent at version 5, with only version 4 in its history, does for a child that holds `stable`.
+    fn placement(stable: SignedPosition, inquiry: Inquiry) -> String {
+        let parent = view(5);
+        match place(&Follow { stable: Some(stable), ..parent.follow() }, &parent, inquiry) {
+            Placement::Send { start, base } => {
+                assert_eq!(start.base, base.map(|base| base.position()));
+                format!("from {}", start.base_version())
+            }
+            Placement::AskTheCenter => "ask".into(),
+            Placement::Leave => "leave".into(),
+        }
+    }
+
+    #[test]
+    fn child_gets_a_delta_from_a_version_that_the_parent_or_the_center_holds() {
+        let found = LookupResult::Found(view(2).stable.clone().unwrap());
+        assert_eq!(placement(signed(4, 4), Inquiry::Possible), "from 4");
+        assert_eq!(placement(signed(2, 2), Inquiry::Possible), "ask");
+        assert_eq!(placement(signed(2, 2), Inquiry::Replied(&found)), "from 2");
+        assert_eq!(placement(signed(2, 2), Inquiry::Replied(&LookupResult::Gone)), "from 0");
+        assert_eq!(placement(signed(2, 2), Inquiry::Impossible), "from 0");
+    }
+
+    #[test]
+    fn child_that_is_ahead_or_may_hold_another_history_is_not_overwritten() {
+        assert_eq!(placement(signed(6, 6), Inquiry::Possible), "leave");
+        assert_eq!(placement(signed(5, 9), Inquiry::Possible), "leave");
+        assert_eq!(placement(signed(4, 9), Inquiry::Impossible), "leave");
+        assert_eq!(placement(signed(2, 9), Inquiry::Replied(&LookupResult::Foreign)), "leave");
+        assert_eq!(placement(signed(2, 2), Inquiry::ParentHasDiverged), "leave");
+    }
+}

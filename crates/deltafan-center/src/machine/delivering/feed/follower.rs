@@ -310,7 +310,8 @@ impl Follower {
         }
     }
 
-    /// Sends the newest offer as a difference from `base`. A small transfer leaves at once, and a large one takes a job.
+    /// Sends the newest offer as a difference from `base`. A small transfer leaves at once, and a large one takes a
+    /// job.
     fn send_from(&mut self, base: Base, kind: JobKind, source: &mut Source, context: &mut FeedContext) {
         let offer = source.offer(context);
         self.begin_transfer(context);

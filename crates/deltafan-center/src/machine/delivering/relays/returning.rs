@@ -1,7 +1,8 @@
 //! Waiting for the relays to return after the center has started.
 //!
 //! Until they are back, the online edges are not a fair sample of the fleet. A restarted center waits for the relays
-//! that its store has as linked. After a restore the store may lack some relays, so the center waits out the whole time.
+//! that its store has as linked. After a restore the store may lack some relays, so the center waits out the whole
+//! time.
 
 use std::time::{Duration, Instant};
 
