@@ -9,18 +9,20 @@ use deltafan_client::{ChannelName, Due, Error, Messages};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use crate::shell::ShellLine;
+use crate::command::ShellLine;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
 pub(crate) struct Exec {
     pub(crate) channel: ChannelName,
     pub(crate) command: ShellLine,
+    /// `--exec-batch`.
     pub(crate) batch: Option<NonZeroU32>,
-    /// Set when the whole agent stops.
+    /// Cancelled when the whole agent stops.
     pub(crate) stop: CancellationToken,
 }
 
+/// A batch has one message on each line, so a body with a line break must run alone.
 fn is_one_line(body: &[u8]) -> bool {
     !body.iter().any(|byte| matches!(byte, b'\n' | b'\r'))
 }
@@ -53,16 +55,18 @@ impl Exec {
         let others = if batch.len() > 1 { format!(" and {} more", batch.len() - 1) } else { String::new() };
         match self.command.run(&variables, &self.input(batch)).await {
             Ok(output) => {
-                match messages.done(Some(output.as_str()).filter(|output| !output.is_empty())).await {
-                    Ok(()) if self.batch.is_some() && matches!(batch[0], Due::Message { .. }) => {
-                        debug!("ran {variable}={number}{others}");
-                    }
+                let output = Some(output.as_str()).filter(|output| !output.is_empty());
+                // A channel that is run in batches is too busy for a line of the log for each run.
+                let is_routine = self.batch.is_some() && matches!(batch.first(), Some(Due::Message { .. }));
+                match messages.done(output).await {
+                    Ok(()) if is_routine => debug!("ran {variable}={number}{others}"),
                     Ok(()) => info!("ran {variable}={number}"),
                     Err(error) => warn!("{variable}={number}{others} ran, but: {error}"),
                 }
             }
-            // It stays begun, or a message that shuts the machine down would be tried again at every boot.
-            Err(failure) if failure.is_of_a_shutdown(&self.stop).await => {
+            // The message stays marked as begun, and so counts as interrupted. If it counted as failed, a message that
+            // shuts the machine down would be tried again at every boot.
+            Err(failure) if failure.is_caused_by_shutdown(&self.stop).await => {
                 warn!("{variable}={number}{others} was interrupted");
             }
             Err(failure) => {
@@ -72,13 +76,20 @@ impl Exec {
         }
     }
 
+    /// The standard input of the command. A message that runs alone gets no line break added.
     fn input<'a>(&self, batch: &'a [Due]) -> Cow<'a, [u8]> {
-        let bodies = batch
-            .iter()
-            .filter_map(|due| if let Due::Message { body, .. } = due { Some(body) } else { None });
-        match batch {
-            [Due::Message { body, .. }] if self.batch.is_none() || !is_one_line(body) => Cow::Borrowed(body),
-            _ => bodies.flat_map(|body| body.iter().chain(b"\n")).copied().collect(),
+        if let [Due::Message { body, .. }] = batch
+            && (self.batch.is_none() || !is_one_line(body))
+        {
+            return Cow::Borrowed(body);
         }
+        let mut lines = Vec::new();
+        for due in batch {
+            if let Due::Message { body, .. } = due {
+                lines.extend_from_slice(body);
+                lines.push(b'\n');
+            }
+        }
+        Cow::Owned(lines)
     }
 }

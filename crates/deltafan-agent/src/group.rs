@@ -1,4 +1,5 @@
-//! One `--channel` with its overlays and its directory, under whichever names the token's labels give them.
+//! A *group* is one `--channel` with its overlays and its directory. It follows whichever channels the token's labels
+//! name, and starts over when they name others.
 
 use std::sync::Arc;
 
@@ -6,70 +7,62 @@ use deltafan_client::Client;
 use deltafan_core::{ChannelName, ChannelPattern, Labels};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, info, warn};
+use tracing::{Instrument, info, info_span, warn};
 
-use crate::args::{ChannelArgs, Settings};
+use crate::args::{ChannelArgs, OnDelete, Settings};
+use crate::command::ShellLine;
 use crate::disk::{Directory, Permissions, StateDirectory};
+use crate::driver::{Driver, Service};
 use crate::exec::Exec;
-use crate::mirror::{Mirror, Service};
-use crate::shell::ShellLine;
+use crate::mirror::{self, HealthSettings};
+use crate::names::Names;
 
-/// What the agent holds on disk for a group.
-enum Holding {
-    Files(Arc<Directory>),
-    Messages(StateDirectory, ShellLine),
+/// What a group does with its channels.
+enum Work {
+    KeepFiles(Arc<Directory>),
+    RunMessages { state: StateDirectory, command: ShellLine },
 }
 
-/// The channels that a group follows.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Names {
-    pub(crate) base: ChannelName,
-    /// Those whose labels the token has.
-    pub(crate) overlays: Vec<ChannelName>,
-}
-
-impl Names {
-    pub(crate) fn all(&self) -> impl Iterator<Item = &ChannelName> {
-        [&self.base].into_iter().chain(&self.overlays)
-    }
+/// The two reasons for a group to stop following its present channels.
+struct Signals {
+    /// The whole agent stops.
+    stop: CancellationToken,
+    /// The agent stops, or the token's labels name other channels.
+    leave: CancellationToken,
 }
 
 pub(crate) struct Group {
     settings: Arc<Settings>,
     args: ChannelArgs,
-    holding: Holding,
+    work: Work,
     names: watch::Sender<Option<Names>>,
 }
 
 impl Group {
+    /// Locks the group's directory against other agents.
     pub(crate) fn take(settings: &Arc<Settings>, args: &ChannelArgs) -> anyhow::Result<Self> {
-        let holding = match &args.exec {
-            Some(line) => {
-                let command =
-                    ShellLine { flag: "--exec", line: line.clone(), time_limit: settings.command_timeout };
-                Holding::Messages(StateDirectory::lock(StateDirectory::of_messages(&args.dir))?, command)
-            }
+        let work = match &args.exec {
+            Some(line) => Work::RunMessages {
+                state: StateDirectory::lock(StateDirectory::of_messages(&args.dir))?,
+                command: ShellLine {
+                    flag: "--exec",
+                    line: line.clone(),
+                    time_limit: settings.command_timeout,
+                },
+            },
             None => {
-                let permissions = Permissions::new(
-                    settings.file_mode,
-                    settings.modes.clone(),
-                    settings.owner.unwrap_or_default(),
-                );
-                Holding::Files(Arc::new(Directory::take(&args.dir, permissions)?))
+                let owner = settings.owner.unwrap_or_default();
+                let permissions = Permissions::new(settings.file_mode, settings.modes.clone(), owner);
+                Work::KeepFiles(Arc::new(Directory::take(&args.dir, permissions)?))
             }
         };
-        Ok(Self {
-            settings: Arc::clone(settings),
-            args: args.clone(),
-            holding,
-            names: watch::Sender::new(None),
-        })
+        Ok(Self { settings: Arc::clone(settings), args: args.clone(), work, names: watch::Sender::new(None) })
     }
 
     pub(crate) fn state(&self) -> &StateDirectory {
-        match &self.holding {
-            Holding::Files(directory) => directory.state(),
-            Holding::Messages(state, _) => state,
+        match &self.work {
+            Work::KeepFiles(directory) => directory.state(),
+            Work::RunMessages { state, .. } => state,
         }
     }
 
@@ -78,126 +71,155 @@ impl Group {
         &self.args.name
     }
 
-    /// `None` while the token lacks a label that names the `--channel`.
+    /// `None` while the token lacks a label that the `--channel` needs.
     pub(crate) fn names(&self) -> Option<Names> {
         self.names.borrow().clone()
     }
 
+    fn directory(&self) -> Option<&Directory> {
+        match &self.work {
+            Work::KeepFiles(directory) => Some(directory),
+            Work::RunMessages { .. } => None,
+        }
+    }
+
     pub(crate) fn keeps_files(&self) -> bool {
-        matches!(self.holding, Holding::Files(_))
+        self.directory().is_some()
     }
 
     /// Whether a service could start on what the directory holds.
     pub(crate) fn is_ready(&self) -> bool {
-        !matches!(&self.holding, Holding::Files(directory) if !directory.has_content())
+        self.directory().is_none_or(Directory::has_content)
     }
 
     /// Whether the directory holds something other than the applied versions, and the agent has yet to change that.
     pub(crate) fn is_outdated(&self) -> bool {
-        matches!(&self.holding, Holding::Files(directory) if directory.is_outdated())
+        self.directory().is_some_and(Directory::is_outdated)
     }
 
-    /// Ends only with `stop`, or an error.
+    /// Runs until `stop` is cancelled, or an error comes that trying again cannot mend.
     pub(crate) async fn follow(&self, client: &Client, stop: &CancellationToken) -> anyhow::Result<()> {
-        let needs_labels = self.needs_labels();
-        let mut labels =
-            if needs_labels { client.labels() } else { watch::channel(Some(Labels::default())).1 };
+        let (_, no_labels) = watch::channel(Some(Labels::default()));
+        // The labels are `None` until the client has read its token.
+        let mut label_changes = if self.needs_labels() { client.labels() } else { no_labels };
         while !stop.is_cancelled() {
-            let now = labels.borrow_and_update().clone();
-            let (names, leave) = (self.resolve(now.as_ref()), stop.child_token());
-            for pattern in
-                self.patterns().filter(|it| now.as_ref().is_some_and(|now| self.name_of(it, now).is_none()))
-            {
-                warn!(
-                    "the token's labels name no channel {pattern}; set them with `deltafan edges label {}`",
-                    self.settings.edge
-                );
-            }
-            if let Some(names) = names.as_ref().filter(|_| needs_labels) {
-                info!("following {}", names.all().map(ChannelName::as_str).collect::<Vec<_>>().join(", "));
-            }
-            if let Holding::Messages(state, _) = &self.holding
-                && needs_labels
-                && now.is_some()
-            {
-                state.leave_channels(names.as_ref().map(|names| &names.base))?;
+            let labels = label_changes.borrow_and_update().clone();
+            let names = self.resolve(labels.as_ref());
+            if let Some(labels) = labels.as_ref().filter(|_| self.needs_labels()) {
+                self.adopt_labels(labels, names.as_ref())?;
             }
             self.names.send_replace(names.clone());
-            let renamed = async {
-                let is_new = |labels: &Option<Labels>| {
-                    labels.is_some() != now.is_some() || self.resolve(labels.as_ref()) != names
+
+            let signals = Signals { stop: stop.clone(), leave: stop.child_token() };
+            // This never ends, so that `run` can finish the update that is under way.
+            let leave_when_renamed = async {
+                let is_renamed = |new: &Option<Labels>| {
+                    new.is_some() != labels.is_some() || self.resolve(new.as_ref()) != names
                 };
-                if labels.wait_for(is_new).await.is_ok() {
-                    leave.cancel();
+                if label_changes.wait_for(is_renamed).await.is_ok() {
+                    signals.leave.cancel();
                 }
                 std::future::pending().await
             };
             tokio::select! {
-                outcome = self.run(names.as_ref(), client, (&leave, stop)) => outcome?,
-                () = renamed => {}
+                result = self.run(names.as_ref(), client, &signals) => result?,
+                () = leave_when_renamed => {}
             }
         }
         Ok(())
     }
 
-    async fn run(
-        &self,
-        names: Option<&Names>,
-        client: &Client,
-        (leave, stop): (&CancellationToken, &CancellationToken),
-    ) -> anyhow::Result<()> {
+    /// Logs which channels the labels name, and notes that the edge has left any other message channel.
+    fn adopt_labels(&self, labels: &Labels, names: Option<&Names>) -> anyhow::Result<()> {
+        let edge = &self.settings.edge;
+        for pattern in self.args.patterns().filter(|pattern| pattern.channel_for(edge, labels).is_none()) {
+            warn!(
+                "the token's labels name no channel {pattern}; set them with `deltafan edges label {edge}`"
+            );
+        }
+        if let Some(names) = names {
+            info!("following {}", names.all().map(ChannelName::as_str).collect::<Vec<_>>().join(", "));
+        }
+        if let Work::RunMessages { state, .. } = &self.work {
+            state.leave_channels(names.map(|names| &names.base))?;
+        }
+        Ok(())
+    }
+
+    async fn run(&self, names: Option<&Names>, client: &Client, signals: &Signals) -> anyhow::Result<()> {
         let Some(names) = names else {
-            leave.cancelled().await;
+            signals.leave.cancelled().await;
             return Ok(());
         };
-        let (channel, span) = (names.base.clone(), tracing::info_span!("channel", name = %names.base));
-        match &self.holding {
-            Holding::Messages(state, command) => {
-                let directory =
-                    if self.needs_labels() { state.for_channel(&channel) } else { state.path().into() };
-                let mut options = self.args.messages;
-                options.has_returned = state.has_left(&channel);
-                let messages = span.in_scope(|| client.messages_with(channel.clone(), directory, options))?;
-                let exec = Exec {
-                    channel,
-                    command: command.clone(),
-                    batch: self.args.exec_batch,
-                    stop: stop.clone(),
-                };
-                exec.run(messages, leave).instrument(span).await
+        let work = async {
+            match &self.work {
+                Work::KeepFiles(directory) => {
+                    let service = self.service(names, signals);
+                    let driver =
+                        Driver::open(client, Arc::clone(directory), service, self.mirror_settings(names));
+                    driver.await?.run(&signals.leave).await
+                }
+                Work::RunMessages { state, command } => {
+                    let channel = names.base.clone();
+                    let directory =
+                        if self.needs_labels() { state.for_channel(&channel) } else { state.path().into() };
+                    let mut options = self.args.messages;
+                    options.has_returned = state.has_left(&channel);
+                    let messages = client.messages_with(channel.clone(), directory, options)?;
+                    let exec = Exec {
+                        channel,
+                        command: command.clone(),
+                        batch: self.args.exec_batch,
+                        stop: signals.stop.clone(),
+                    };
+                    exec.run(messages, &signals.leave).await
+                }
             }
-            Holding::Files(directory) => {
-                let service = Service::new(
-                    &self.settings,
-                    &self.args,
-                    (names.clone(), Arc::clone(directory)),
-                    stop.clone(),
-                );
-                let mirror =
-                    async { Mirror::start(client, service, names, &self.settings).await?.run(leave).await };
-                mirror.instrument(span).await
-            }
+        };
+        work.instrument(info_span!("channel", name = %names.base)).await
+    }
+
+    fn service(&self, names: &Names, signals: &Signals) -> Service {
+        let command = |flag: &'static str, line: &Option<String>| {
+            line.clone().map(|line| ShellLine { flag, line, time_limit: self.settings.command_timeout })
+        };
+        Service {
+            channel: names.base.clone(),
+            check: command("--check", &self.args.check),
+            reload: command("--reload", &self.args.reload),
+            health: command("--health", &self.args.health),
+            stop: signals.stop.clone(),
+        }
+    }
+
+    fn mirror_settings(&self, names: &Names) -> mirror::Settings {
+        let health = HealthSettings {
+            interval: self.settings.health_interval,
+            most_failures: self.settings.health_failures.get(),
+            watch_for: self.settings.health_for,
+        };
+        mirror::Settings {
+            channels: names.all().cloned().collect(),
+            has_overlays: !self.args.overlays.is_empty(),
+            has_check: self.args.check.is_some(),
+            has_reload: self.args.reload.is_some(),
+            health: self.args.health.is_some().then_some(health),
+            keeps_files_of_deleted_channels: self.settings.on_delete == OnDelete::Keep,
+            is_once: self.settings.once,
         }
     }
 
     fn needs_labels(&self) -> bool {
-        self.patterns().any(|pattern| pattern.label_names().next().is_some())
-    }
-
-    fn patterns(&self) -> impl Iterator<Item = &ChannelPattern> {
-        [&self.args.name].into_iter().chain(&self.args.overlays)
-    }
-
-    fn name_of(&self, pattern: &ChannelPattern, labels: &Labels) -> Option<ChannelName> {
-        pattern.channel_for(&self.settings.edge, labels)
+        self.args.patterns().any(|pattern| pattern.label_names().next().is_some())
     }
 
     fn resolve(&self, labels: Option<&Labels>) -> Option<Names> {
-        let (base, mut overlays) = (self.name_of(&self.args.name, labels?)?, Vec::new());
-        for name in
-            self.args.overlays.iter().filter_map(|it| self.name_of(it, labels?)).filter(|it| *it != base)
-        {
-            // Two labels may name one channel.
+        let labels = labels?;
+        let name_of = |pattern: &ChannelPattern| pattern.channel_for(&self.settings.edge, labels);
+        let base = name_of(&self.args.name)?;
+        let mut overlays = Vec::new();
+        for name in self.args.overlays.iter().filter_map(name_of).filter(|name| *name != base) {
+            // Two patterns may name one channel, which then takes the higher of their places.
             overlays.retain(|earlier| *earlier != name);
             overlays.push(name);
         }

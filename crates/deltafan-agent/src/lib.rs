@@ -1,16 +1,29 @@
 //! `deltafan agent`: the edge for services that read files or run commands.
 //!
-//! It owns directories, the operator's commands and the process. All that it knows of the protocol is the client library.
+//! This crate owns the directories that the agent keeps, the operator's commands, and the process. It knows the protocol
+//! only through the client library, and nothing of how the servers work.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `args` | The command line. |
+//! | `group`, `names` | One `--channel` with its overlays, under the names that the token's labels give them. |
+//! | [`mirror`] | Decides what a directory holds, and what the agent answers. It does no I/O. |
+//! | `driver` | Performs the mirror's actions, through `disk`, `command` and the client. |
+//! | `exec` | Runs the messages of a message channel. |
+//! | `once`, `status`, `metrics` | Three ways to ask how far the agent has come. |
+//! | `init` | Running under systemd, or as the first process of a container. |
 
 mod args;
+mod command;
 mod disk;
+mod driver;
 mod exec;
 mod group;
 mod init;
 mod metrics;
-mod mirror;
+pub mod mirror;
+mod names;
 mod once;
-mod shell;
 mod status;
 
 use std::path::PathBuf;
@@ -28,12 +41,12 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub use self::args::Args;
-use self::args::{Action, Settings};
+use self::args::{Mode, Settings};
 use self::group::Group;
 
 /// How long an update that is under way may take to finish after a signal.
 const GRACE: Duration = Duration::from_secs(10);
-/// Hashing and the disk have threads of their own.
+/// Two are enough, because hashing and disk work run on threads of their own.
 const WORKER_THREADS: usize = 2;
 
 /// The whole `deltafan-agent` binary.
@@ -53,17 +66,17 @@ pub fn run(args: &Args) -> ExitCode {
     init_logging(LogLevel::Info);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(WORKER_THREADS).enable_all().build();
-    let outcome = runtime.context("cannot start the runtime").and_then(|runtime| {
-        let outcome = match &args.0 {
-            Action::Status(args) => status::ask(args),
-            Action::Follow(_) if init::is_first_process() => runtime.block_on(init::supervise()),
-            Action::Follow(settings) => runtime.block_on(follow(Arc::clone(settings))),
+    let result = runtime.context("cannot start the runtime").and_then(|runtime| {
+        let result = match &args.0 {
+            Mode::Status(args) => status::ask(args),
+            Mode::Follow(_) if init::is_first_process() => runtime.block_on(init::supervise()),
+            Mode::Follow(settings) => runtime.block_on(follow(Arc::clone(settings))),
         };
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
-        outcome
+        result
     });
-    outcome.unwrap_or_else(|error| {
+    result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
@@ -72,7 +85,8 @@ pub fn run(args: &Args) -> ExitCode {
 /// Runs until SIGTERM or SIGINT, or the end of `--once`. It fails only on errors that trying again cannot fix.
 async fn follow(settings: Arc<Settings>) -> anyhow::Result<ExitCode> {
     let termination = deltafan_server::termination()?;
-    // Bad settings must be refused before any directory is taken. Nothing is read from this path, or written.
+    // This client is started only so that bad settings are refused before any directory is taken. It never connects, so
+    // it needs no real path for a renewed token.
     Client::start(client_config(&settings, PathBuf::new()))?;
     let listener = settings.metrics.map(deltafan_server::Listener::bind_open_to_all).transpose()?;
     let groups = settings.channels.0.iter().map(|channel| Group::take(&settings, channel));
@@ -81,31 +95,42 @@ async fn follow(settings: Arc<Settings>) -> anyhow::Result<ExitCode> {
     let token_file = groups.first().map(|group| group.state().renewed_token()).unwrap_or_default();
     let client = Client::start(client_config(&settings, token_file))?;
 
-    let (stop, mut tasks, mut servers) = (CancellationToken::new(), JoinSet::new(), JoinSet::new());
+    let stop = CancellationToken::new();
+    let mut followers = JoinSet::new();
+    let mut servers = JoinSet::new();
     for (place, group) in groups.iter().enumerate() {
-        servers.spawn(status::serve(group.state(), (Arc::clone(&groups), client.clone())));
-        let (groups, client, stop) = (Arc::clone(&groups), client.clone(), stop.clone());
-        tasks.spawn(async move { groups[place].follow(&client, &stop).await });
+        servers.spawn(status::serve(group.state(), Arc::clone(&groups), client.clone()));
+        let groups = Arc::clone(&groups);
+        let client = client.clone();
+        let stop = stop.clone();
+        followers.spawn(async move { groups[place].follow(&client, &stop).await });
     }
-    listener.map(|listener| servers.spawn(metrics::serve(listener, Arc::clone(&groups), client.clone())));
+    if let Some(listener) = listener {
+        servers.spawn(metrics::serve(listener, Arc::clone(&groups), client.clone()));
+    }
 
-    let outcome = tokio::select! {
+    let ended = tokio::select! {
         _ = termination => Ok(()),
         () = once::wait(&groups, &client, settings.timeout), if settings.once => Ok(()),
-        Some(ended) = tasks.join_next() => ended?,
+        Some(ended) = followers.join_next() => ended?,
     };
-    let outcome = outcome
-        .and_then(|()| if settings.once { once::conclude(&groups, &client) } else { Ok(ExitCode::SUCCESS) });
+    let result = match ended {
+        Ok(()) if settings.once => once::conclude(&groups, &client),
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) => Err(error),
+    };
     servers.shutdown().await;
     stop.cancel();
-    let _ = tokio::time::timeout(GRACE, async { while tasks.join_next().await.is_some() {} }).await;
-    tasks.shutdown().await;
-    if outcome.is_ok() {
-        client.close().await
+    let all_have_ended = async { while followers.join_next().await.is_some() {} };
+    let _ = tokio::time::timeout(GRACE, all_have_ended).await;
+    followers.shutdown().await;
+    // A goodbye tells the center that the edge has stopped on purpose.
+    if result.is_ok() {
+        client.close().await;
     } else {
-        client.close_without_goodbye().await
+        client.close_without_goodbye().await;
     }
-    outcome
+    result
 }
 
 fn client_config(settings: &Settings, renewed_token_file: PathBuf) -> Config {

@@ -1,5 +1,5 @@
-//! `agent status`: the running agent's word on whether its machine is fit to serve. It comes over a socket in the
-//! state directory.
+//! `agent status`: asks the running agent whether its machine is fit to serve. Both ends are here. They talk over a
+//! socket in the state directory.
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
@@ -20,16 +20,20 @@ use crate::args::StatusArgs;
 use crate::disk::{Socket, StateDirectory};
 use crate::group::Group;
 
+/// How long the agent waits for the center to name the newest version.
 const CENTER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the caller waits for the agent.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(15);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 const MAX_CALLERS: usize = 8;
 const MAX_REPORT_BYTES: u64 = 1 << 20;
 
+/// What the agent sends to a caller, and what `--json` prints.
 #[derive(Serialize, Deserialize)]
 struct Report {
     /// Whether no channel has a problem.
     current: bool,
-    /// The relay that it is connected to.
+    /// The relay that the agent is connected to.
     relay: Option<String>,
     channels: Vec<Row>,
 }
@@ -38,11 +42,23 @@ struct Report {
 struct Row {
     channel: String,
     applied: Version,
-    /// As the center says now.
+    /// The newest version that this edge may have, as the center says now.
     newest: Option<Version>,
     problem: Option<String>,
 }
 
+impl Row {
+    fn to_line(&self) -> String {
+        let Self { channel, applied, problem, .. } = self;
+        match problem {
+            Some(problem) => format!("{channel}: {}\n", problem.replace(char::is_control, " ")),
+            None if applied.is_zero() => format!("{channel}: nothing is published\n"),
+            None => format!("{channel}: version {applied} is applied, and is the newest\n"),
+        }
+    }
+}
+
+/// The caller's end: prints the report of the agent that keeps `--dir`.
 pub(crate) fn ask(args: &StatusArgs) -> anyhow::Result<ExitCode> {
     let nobody = || format!("no agent is running for {}", args.dir.display());
     let state = StateDirectory::find(&args.dir).with_context(nobody)?;
@@ -56,25 +72,21 @@ pub(crate) fn ask(args: &StatusArgs) -> anyhow::Result<ExitCode> {
     stream.set_read_timeout(Some(AGENT_TIMEOUT))?;
     let report: Report = serde_json::from_reader(io::BufReader::new(stream.take(MAX_REPORT_BYTES)))
         .context("the agent did not reply")?;
-    let line = |Row { channel, applied, problem, .. }: &Row| match problem {
-        Some(problem) => format!("{channel}: {}\n", problem.replace(char::is_control, " ")),
-        None if applied.is_zero() => format!("{channel}: nothing is published\n"),
-        None => format!("{channel}: version {applied} is applied, and is the newest\n"),
-    };
     let text = if args.json {
         serde_json::to_string(&report)? + "\n"
     } else {
-        report.channels.iter().map(line).collect()
+        report.channels.iter().map(Row::to_line).collect()
     };
-    // The exit status matters even to a caller that reads nothing.
+    // A closed standard output is ignored, because the exit status matters even to a caller that reads nothing.
     let _ = io::Write::write_all(&mut io::stdout(), text.as_bytes());
     Ok(if report.current { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Each directory's socket tells of all the agent's channels.
+/// The agent's end. Each directory has a socket, and each socket reports on all of the agent's channels.
 pub(crate) fn serve(
     state: &StateDirectory,
-    (groups, client): (Arc<Vec<Group>>, Client),
+    groups: Arc<Vec<Group>>,
+    client: Client,
 ) -> impl Future<Output = ()> + use<> {
     let bind = || {
         let socket = Socket::inside(state.path())?;
@@ -85,16 +97,19 @@ pub(crate) fn serve(
     let listener =
         bind().inspect_err(|error| tracing::warn!("`agent status` cannot ask this agent: {error}")).ok();
     async move {
+        let Some(listener) = listener else { return };
         let mut callers = JoinSet::new();
-        while let Some(listener) = &listener {
-            while callers.try_join_next().is_some()
-                || (callers.len() >= MAX_CALLERS && callers.join_next().await.is_some())
-            {}
+        loop {
+            while callers.try_join_next().is_some() {}
+            if callers.len() >= MAX_CALLERS {
+                callers.join_next().await;
+            }
             let Ok((mut stream, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::time::sleep(PAUSE_AFTER_ERROR).await;
                 continue;
             };
-            let (groups, client) = (Arc::clone(&groups), client.clone());
+            let groups = Arc::clone(&groups);
+            let client = client.clone();
             callers.spawn(timeout(AGENT_TIMEOUT, async move {
                 stream.write_all(&serde_json::to_vec(&report(&groups, &client).await)?).await
             }));
@@ -103,30 +118,25 @@ pub(crate) fn serve(
 }
 
 async fn report(groups: &[Group], client: &Client) -> Report {
-    let (mut channels, mut rows) = (Vec::new(), Vec::new());
+    let mut channels = Vec::new();
+    let mut awaited_rows = Vec::new();
     for group in groups {
-        match group.names() {
-            Some(names) => rows.extend(names.all().map(|name| {
-                row(name.clone(), Some(group).filter(|it| it.keeps_files() && *name == names.base), client)
-            })),
-            None => {
-                let problem = Some(
-                    connection_problem(client).unwrap_or("the token's labels name no such channel".into()),
-                );
-                channels.push(Row {
-                    channel: group.pattern().to_string(),
-                    applied: Version::ZERO,
-                    newest: None,
-                    problem,
-                });
-            }
+        let Some(names) = group.names() else {
+            let problem =
+                connection_problem(client).unwrap_or("the token's labels name no such channel".into());
+            let channel = group.pattern().to_string();
+            channels.push(Row { channel, applied: Version::ZERO, newest: None, problem: Some(problem) });
+            continue;
+        };
+        for name in names.all() {
+            let base_of = Some(group).filter(|group| group.keeps_files() && *name == names.base);
+            awaited_rows.push(row(name.clone(), base_of, client));
         }
     }
-    channels.extend(join_all(rows).await);
-    let relay = if let Status::Connected { relay, .. } = &*client.status().borrow() {
-        Some(relay.clone())
-    } else {
-        None
+    channels.extend(join_all(awaited_rows).await);
+    let relay = match &*client.status().borrow() {
+        Status::Connected { relay, .. } => Some(relay.clone()),
+        _ => None,
     };
     Report { current: channels.iter().all(|row| row.problem.is_none()), relay, channels }
 }
@@ -139,7 +149,7 @@ fn connection_problem(client: &Client) -> Option<String> {
     }
 }
 
-/// `base_of` is the group whose files rest on this channel.
+/// `base_of` is the group of files whose `--channel` this is, if there is one.
 async fn row(channel: ChannelName, base_of: Option<&Group>, client: &Client) -> Row {
     let newest = match connection_problem(client) {
         Some(problem) => Err(problem),

@@ -52,6 +52,8 @@ pub use deltafan_core::{
     Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Manifest, Value, Version,
 };
 pub use disk::LocalCopy;
+#[doc(hidden)]
+pub use disk::RecordFile;
 pub use error::{Error, Fault};
 pub use holding::Holding;
 pub use machine::{MessageOptions, Occasion, StartAt, Transfer};

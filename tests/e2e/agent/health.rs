@@ -152,7 +152,7 @@ async fn restarted_agent_takes_its_ack_back_and_keeps_nothing_once_the_watch_has
 async fn watch_from_a_later_release_stops_the_agent_and_a_damaged_one_does_not() {
     let (fleet, mut agent) = fleet_with_agent(&flags(HEALTH, "10m")).await;
     agent.terminate().await;
-    fleet.file(".edge.deltafan/watch", r#"{"format":2}"#);
+    fleet.file(".edge.deltafan/watch", "deltafan watch 2\nunknown");
     agent.respawn();
     assert_eq!(agent.exit().await.code(), Some(1));
     assert!(agent.log().contains("has format 2, which is newer"));

@@ -1,7 +1,6 @@
 //! The directory that a service reads. It stays in place, and its files are renamed into it.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,26 +8,27 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, bail};
 use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags, accessat, statx};
 
-use super::files::Files;
+use super::files::{FileKind, Files};
 use super::permissions::Permissions;
 use super::state::{StateDirectory, remove};
-use super::switch::Switch;
+use super::switch::{Durability, Switch};
 use super::tree::{Difference, Reading, Tree};
 
-/// Flag: the directory was empty when an agent first took it.
+/// A flag that says that the directory was empty when an agent first took it, so that its files are the agent's.
 const CLAIMED: &str = "claimed";
-/// Flag: the service may have loaded something other than the last acknowledged content.
-const UNSETTLED: &str = "unsettled";
-/// Flag: the same, in a directory that holds nothing which has passed.
-const UNSETTLED_FIRST: &str = "unsettled-first";
+/// Format 1 of the state kept whole trees that had been replaced, under names that begin like this.
+const RETIRED_PREFIX: &str = "retired-";
 
 pub(crate) struct Directory {
+    /// What the service reads.
     live: Tree,
     /// A copy for `--check` alone, so that nothing a check writes can reach the service.
     checked: Tree,
     state: StateDirectory,
+    /// Where a switch prepares its files.
     stage: PathBuf,
     permissions: Permissions,
+    // The mirror decides these two. They are kept here for the tasks that report on the agent.
     has_content: AtomicBool,
     is_outdated: AtomicBool,
 }
@@ -53,25 +53,21 @@ impl Directory {
             };
             bail!("{} is {cause}", live.display());
         }
-        // A rename cannot cross mounts.
-        let has_room_beside = !is_mount_point(&live, &parent) && (is_writable(&parent) || !live.exists());
-        let state = known
-            .or_else(|| StateDirectory::beside(&live).filter(|_| has_room_beside))
-            .unwrap_or_else(|| StateDirectory::new_inside(&live));
-        let inside = state.strip_prefix(&live).ok().map(|name| name.to_string_lossy().into_owned());
-        if inside.is_none() && is_mount_point(&live, &parent) {
-            bail!(
+        let state = known.unwrap_or_else(|| choose_state_path(&live, &parent));
+        let reserved = match state.strip_prefix(&live) {
+            // A directory with the state inside it may be the root of a file system.
+            Ok(name) => vec![name.to_string_lossy().into_owned(), "lost+found".into()],
+            Err(_) if is_mount_point(&live, &parent) => bail!(
                 "{} has become a mount point, and its state lies outside it; mount {} instead",
                 live.display(),
                 parent.display()
-            );
-        }
-        let live = Tree::at(live, inside.into_iter().flat_map(|name| [name, "lost+found".into()]).collect());
+            ),
+            Err(_) => Vec::new(),
+        };
+        let live = Tree::at(live, reserved);
         if !is_claimed {
-            refuse_foreign_files(
-                &live,
-                &live.compare(&Files::default(), Reading::WhatChanged, &permissions),
-            )?;
+            let difference = live.compare(&Files::default(), Reading::WhatChanged, &permissions);
+            refuse_foreign_files(&live, &difference)?;
         }
 
         let directory = Self {
@@ -84,10 +80,10 @@ impl Directory {
             is_outdated: true.into(),
         };
         directory.undo()?;
-        // Format 1 of the state kept whole trees that had been replaced.
-        let mut old_trees = directory.state.flags()?.into_iter().filter(|name| name.starts_with("retired-"));
-        if let Err(error) = old_trees.try_for_each(|name| remove(&directory.state.join(&name))) {
-            tracing::warn!("cannot remove an old tree in {}: {error}", directory.state.path().display());
+        for name in directory.state.names()?.iter().filter(|name| name.starts_with(RETIRED_PREFIX)) {
+            if let Err(error) = directory.state.remove(name) {
+                tracing::warn!("cannot remove an old tree in {}: {error}", directory.state.path().display());
+            }
         }
         if !is_claimed {
             directory.prove_usable()?;
@@ -97,10 +93,11 @@ impl Directory {
         Ok(directory)
     }
 
-    /// Finds out now whether files can be written, and `--owner` will work.
+    /// Fails now, and not at the first update, if files cannot be written or `--owner` cannot be applied.
     fn prove_usable(&self) -> anyhow::Result<()> {
         self.switch().prepare(&Files::default(), &Difference::default())?;
-        self.permissions.set_on_file(&File::create(self.stage.join("proof"))?, "", false)?;
+        let proof = File::create(self.stage.join("proof"))?;
+        self.permissions.set_on_file(&proof, "", FileKind::Plain)?;
         anyhow::ensure!(is_writable(self.path()), "cannot write in {}", self.path().display());
         self.commit()
     }
@@ -122,7 +119,7 @@ impl Directory {
         self.has_content.store(true, Ordering::Relaxed);
     }
 
-    /// Whether it holds something other than the applied versions, as after a change of its channels.
+    /// Whether the directory holds something other than the applied versions, as it does after a change of its channels.
     pub(crate) fn is_outdated(&self) -> bool {
         self.is_outdated.load(Ordering::Acquire)
     }
@@ -137,20 +134,18 @@ impl Directory {
 
     /// Refuses a directory that someone has put in place of the agent's own, since its files would be deleted.
     pub(crate) fn refuse_if_replaced(&self, expected: &Files) -> anyhow::Result<()> {
-        if self.is_unsettled() {
-            Ok(())
-        } else {
-            refuse_foreign_files(&self.live, &self.compare(expected, Reading::WhatChanged))
-        }
+        refuse_foreign_files(&self.live, &self.compare(expected, Reading::WhatChanged))
     }
 
-    /// Brings the copy for `--check` to `files`, which undoes whatever the last check wrote there.
+    /// Makes the copy for `--check` equal to `files`, and gives its path. This undoes whatever the last check wrote there.
     pub(crate) fn stage_for_check(&self, files: &Files) -> anyhow::Result<PathBuf> {
-        let switch = Switch { tree: &self.checked, is_durable: false, ..self.switch() };
+        let switch = Switch { tree: &self.checked, durability: Durability::Scratch, ..self.switch() };
         let difference = self.checked.compare(files, Reading::WhatChanged, &self.permissions);
         self.undo()?;
         let made = switch.prepare(files, &difference).and_then(|paths| switch.make(&paths));
-        made.and(switch.commit()).map(|()| self.checked.root().into())
+        let committed = switch.commit();
+        made.and(committed)?;
+        Ok(self.checked.root().into())
     }
 
     /// Frees the space of the copy for `--check`, and erases its values.
@@ -159,7 +154,7 @@ impl Directory {
             .with_context(|| format!("cannot remove {}", self.checked.root().display()))
     }
 
-    /// Writes the files that differ beside the directory, and gives their paths. Follow it with [`Self::install`], or
+    /// Writes the files that differ beside the directory, and gives their paths. Follow it with [`Self::switch_to`], or
     /// with [`Self::commit`] to drop them.
     pub(crate) fn stage(&self, files: &Files, difference: &Difference) -> anyhow::Result<Vec<PathBuf>> {
         self.undo()?;
@@ -167,8 +162,7 @@ impl Directory {
     }
 
     /// Puts staged files in place. Follow it with [`Self::commit`] or [`Self::undo`], also after an error.
-    pub(crate) fn install(&self, files: &Files, paths: &[PathBuf], is_first: bool) -> anyhow::Result<()> {
-        self.unsettle(is_first)?;
+    pub(crate) fn switch_to(&self, files: &Files, paths: &[PathBuf]) -> anyhow::Result<()> {
         self.switch().make(paths)?;
         match self.compare(files, Reading::WhatChanged).to_write.first() {
             Some(key) => {
@@ -186,41 +180,25 @@ impl Directory {
         self.switch().undo()
     }
 
-    /// Makes the directory equal to `files`, with no check. Gives whether it had to change.
-    pub(crate) fn restore(&self, files: &Files) -> anyhow::Result<bool> {
-        let difference = self.compare(files, Reading::WhatChanged);
-        if difference.example().is_none() {
-            return Ok(false);
-        }
-        match self.stage(files, &difference).and_then(|paths| self.install(files, &paths, false)) {
-            Ok(()) => self.commit().map(|()| true),
-            Err(error) => self.undo().and(Err(error)),
-        }
-    }
-
-    pub(crate) fn is_unsettled(&self) -> bool {
-        self.state.has_flag(UNSETTLED) || self.is_unsettled_by_first()
-    }
-
-    pub(crate) fn is_unsettled_by_first(&self) -> bool {
-        self.state.has_flag(UNSETTLED_FIRST)
-    }
-
-    /// Must precede a switch, so that the next start knows to reload if this process dies.
-    pub(crate) fn unsettle(&self, is_first: bool) -> anyhow::Result<()> {
-        let raised = self.state.raise_flag(if is_first { UNSETTLED_FIRST } else { UNSETTLED });
-        raised.with_context(|| format!("cannot write in {}", self.state.path().display()))
-    }
-
-    pub(crate) fn settle(&self) -> io::Result<()> {
-        self.state.lower_flag(UNSETTLED_FIRST).and(self.state.lower_flag(UNSETTLED))
-    }
-
     fn switch(&self) -> Switch<'_> {
-        Switch { tree: &self.live, stage: &self.stage, permissions: &self.permissions, is_durable: true }
+        Switch {
+            tree: &self.live,
+            stage: &self.stage,
+            permissions: &self.permissions,
+            durability: Durability::Durable,
+        }
     }
 }
 
+/// The state lies beside the directory if it can. Staged files are renamed from it, and a rename cannot cross mounts.
+fn choose_state_path(live: &Path, parent: &Path) -> PathBuf {
+    let has_room_beside = !is_mount_point(live, parent) && (is_writable(parent) || !live.exists());
+    StateDirectory::beside(live)
+        .filter(|_| has_room_beside)
+        .unwrap_or_else(|| StateDirectory::new_inside(live))
+}
+
+/// A tree counts as someone else's if it has files, and none of them has a name that is expected there.
 fn refuse_foreign_files(live: &Tree, difference: &Difference) -> anyhow::Result<()> {
     match difference.to_remove.first().filter(|_| !difference.shares_a_name) {
         Some(example) => bail!(
@@ -237,8 +215,11 @@ fn is_writable(directory: &Path) -> bool {
 }
 
 fn is_mount_point(directory: &Path, parent: &Path) -> bool {
-    let is_bound = statx(CWD, directory, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
-        .is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
-    let device = |path| fs::symlink_metadata(path).map(|found| found.dev());
-    is_bound || matches!((device(directory), device(parent)), (Ok(own), Ok(parents)) if own != parents)
+    // A bind mount may be on the same device as its parent, and only newer kernels say that it is a mount.
+    let is_mount_root = statx(CWD, directory, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
+    let device = |path: &Path| fs::symlink_metadata(path).map(|found| found.dev());
+    let is_on_another_device =
+        matches!((device(directory), device(parent)), (Ok(own), Ok(parents)) if own != parents);
+    is_mount_root || is_on_another_device
 }

@@ -10,7 +10,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, utimensat};
 
-/// A file that changes many times a second would otherwise run ever further ahead of the clock.
+/// How far a file's time may be ahead of the clock. Without a limit, the time of a file that changes many times a second
+/// would run ever further ahead.
 const MOST_AHEAD: Duration = Duration::from_secs(3);
 
 /// The time for a file that is to take the place of whatever is at `replaced`.
@@ -22,6 +23,7 @@ pub(super) fn later_than(replaced: &Path) -> SystemTime {
     }
 }
 
+/// A time in a later second than `replaced`, or if that would be too far ahead, a time just after it.
 fn successor(replaced: SystemTime, now: SystemTime) -> SystemTime {
     let whole_seconds = replaced.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let Some(next_second) = UNIX_EPOCH.checked_add(Duration::from_secs(whole_seconds + 1)) else {
@@ -30,7 +32,7 @@ fn successor(replaced: SystemTime, now: SystemTime) -> SystemTime {
     if next_second <= now + MOST_AHEAD { next_second.max(now) } else { replaced + Duration::from_micros(1) }
 }
 
-/// Follows no link, and needs no right to read the file.
+/// Sets a file's time. This follows no link, and needs no right to read the file.
 pub(super) fn set_modified(path: &Path, time: SystemTime) -> io::Result<()> {
     let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
     let times = Timestamps {

@@ -1,4 +1,7 @@
-//! The agent's files: the directory that a service reads, and its own state.
+//! The agent's files: the directory that a service reads, and the agent's own state beside it.
+//!
+//! `files.rs` says what the directory is to hold, `tree.rs` finds how it differs from that, and `switch.rs` changes it.
+//! `directory.rs` puts the three together.
 
 mod directory;
 mod file_times;

@@ -11,9 +11,22 @@ use nix::unistd::{Group, User};
 use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, fgetxattr, fsetxattr};
 use rustix::process::geteuid;
 
+use super::files::FileKind;
+
 const DEFAULT_ACL: &str = "system.posix_acl_default";
 const SET_GROUP_ID: u32 = 0o2000;
 const STICKY: u32 = 0o1000;
+/// The largest value that Linux allows for an extended attribute.
+const MAX_ACL_BYTES: usize = 64 << 10;
+const ALL_MODE_BITS: u32 = 0o7777;
+const ALL_FOR_OWNER: u32 = 0o700;
+const READ_FOR_ALL: u32 = 0o444;
+const READ_FOR_GROUP_AND_OTHERS: u32 = 0o044;
+
+/// Gives `mode` with an `x` beside each of its `r` bits.
+fn executable_by_readers(mode: u32) -> u32 {
+    mode | ((mode & READ_FOR_ALL) >> 2)
+}
 
 #[derive(Debug)]
 pub(crate) struct Permissions {
@@ -22,6 +35,7 @@ pub(crate) struct Permissions {
     owner: Owner,
 }
 
+/// `--owner`. A part that is `None` is left as the system sets it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Owner {
     user: Option<u32>,
@@ -30,7 +44,10 @@ pub(crate) struct Owner {
 
 /// One `--mode`.
 #[derive(Clone, Debug)]
-pub(crate) struct ModeRule(Pattern, u32);
+pub(crate) struct ModeRule {
+    glob: Pattern,
+    mode: u32,
+}
 
 impl FromStr for ModeRule {
     type Err = String;
@@ -44,10 +61,10 @@ impl FromStr for ModeRule {
         if glob.contains('{') {
             return Err("a glob has no braces; give --mode once for each of the names".into());
         }
-        let anchored = if glob.trim_end_matches('/').contains('/') { "" } else { "**/" };
+        let any_depth = if glob.trim_end_matches('/').contains('/') { "" } else { "**/" };
         let below = if glob.ends_with('/') { "**" } else { "" };
-        let glob = format!("{anchored}{}{below}", glob.trim_start_matches("./").trim_start_matches('/'));
-        Ok(Self(Pattern::new(&glob).map_err(|error| error.msg)?, parse_file_mode(mode)?))
+        let glob = format!("{any_depth}{}{below}", glob.trim_start_matches("./").trim_start_matches('/'));
+        Ok(Self { glob: Pattern::new(&glob).map_err(|error| error.msg)?, mode: parse_file_mode(mode)? })
     }
 }
 
@@ -56,16 +73,17 @@ impl Permissions {
         Self { file_mode, rules, owner }
     }
 
-    pub(super) fn set_on_file(&self, file: &File, key: &str, is_executable: bool) -> io::Result<()> {
+    pub(super) fn set_on_file(&self, file: &File, key: &str, kind: FileKind) -> io::Result<()> {
         self.set_owner(file)?;
-        file.set_permissions(fs::Permissions::from_mode(self.mode_of(key, is_executable)))
+        file.set_permissions(fs::Permissions::from_mode(self.mode_of(key, kind)))
     }
 
     /// Lets whoever may read any file enter the directory, and takes no right away.
     pub(super) fn set_on_directory(&self, directory: &File) -> io::Result<()> {
         let found = directory.metadata()?;
-        let readers = self.rules.iter().fold(self.file_mode, |all, ModeRule(_, mode)| all | mode) & 0o044;
-        let mode = found.mode() | 0o700 | readers | readers >> 2;
+        let any_file_mode = self.rules.iter().fold(self.file_mode, |all, rule| all | rule.mode);
+        let for_readers = executable_by_readers(any_file_mode & READ_FOR_GROUP_AND_OTHERS);
+        let mode = found.mode() | ALL_FOR_OWNER | for_readers;
         if !self.has_owner(&found) {
             self.set_owner(directory)?;
         }
@@ -76,45 +94,48 @@ impl Permissions {
         }
     }
 
-    /// Has files that are made in `stage` start as they would in `directory`: with its group and its default ACL.
+    /// Makes new files in `stage` start as they would in `directory`, with its group and its default ACL.
     pub(super) fn inherit(&self, stage: &File, directory: &File) -> io::Result<()> {
-        let (found, mut acl) = (directory.metadata()?, vec![0; 64 << 10]);
-        // Only root and the group's members can give a directory to it.
+        let found = directory.metadata()?;
+        // The change of group may fail, because only root and the group's members can make it.
         if found.mode() & SET_GROUP_ID != 0 && fchown(stage, None, Some(found.gid())).is_ok() {
-            stage.set_permissions(fs::Permissions::from_mode(SET_GROUP_ID | 0o700))?;
+            stage.set_permissions(fs::Permissions::from_mode(SET_GROUP_ID | ALL_FOR_OWNER))?;
         }
-        let len = fgetxattr(directory, DEFAULT_ACL, &mut acl[..]).ok();
-        len.into_iter()
-            .try_for_each(|len| Ok(fsetxattr(stage, DEFAULT_ACL, &acl[..len], XattrFlags::empty())?))
+        let mut acl = vec![0; MAX_ACL_BYTES];
+        if let Ok(len) = fgetxattr(directory, DEFAULT_ACL, &mut acl[..]) {
+            fsetxattr(stage, DEFAULT_ACL, &acl[..len], XattrFlags::empty())?;
+        }
+        Ok(())
     }
 
-    pub(super) fn hold_for(&self, file: &Metadata, key: &str, is_executable: bool) -> bool {
-        file.mode() & 0o7777 == self.mode_of(key, is_executable) && self.has_owner(file)
+    /// Whether the file has the mode and the owner that the agent would give it.
+    pub(super) fn are_right_on(&self, file: &Metadata, key: &str, kind: FileKind) -> bool {
+        file.mode() & ALL_MODE_BITS == self.mode_of(key, kind) && self.has_owner(file)
     }
 
-    /// Whether the agent may have written it.
+    /// Whether the file belongs to the agent's user or to `--owner`, so that the agent may have written it.
     pub(super) fn is_own(&self, found: &Metadata) -> bool {
         [Some(geteuid().as_raw()), self.owner.user].contains(&Some(found.uid()))
     }
 
-    /// Whether it is another user's, and the agent has no right to remove it.
+    /// Whether the file is another user's, and the agent has no right to remove it.
     pub(super) fn is_out_of_reach(&self, path: &Path, found: &Metadata, parent: &Metadata) -> bool {
         let is_closed = || {
             accessat(CWD, path, Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS)
                 .is_err()
         };
-        let is_foreign = |it: &Metadata| it.uid() != geteuid().as_raw();
+        let is_foreign = |file: &Metadata| file.uid() != geteuid().as_raw();
         let is_sticky = parent.mode() & STICKY != 0 && is_foreign(parent) && !geteuid().is_root();
         is_foreign(found) && (is_sticky || (found.is_dir() && is_closed()))
     }
 
-    fn mode_of(&self, key: &str, is_executable: bool) -> u32 {
-        let usual = self.file_mode | if is_executable { (self.file_mode & 0o444) >> 2 } else { 0 };
+    fn mode_of(&self, key: &str, kind: FileKind) -> u32 {
         let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        self.rules
-            .iter()
-            .rfind(|ModeRule(glob, _)| glob.matches_with(key, options))
-            .map_or(usual, |ModeRule(_, mode)| *mode)
+        match (self.rules.iter().rfind(|rule| rule.glob.matches_with(key, options)), kind) {
+            (Some(rule), _) => rule.mode,
+            (None, FileKind::Executable) => executable_by_readers(self.file_mode),
+            (None, FileKind::Plain) => self.file_mode,
+        }
     }
 
     fn has_owner(&self, found: &Metadata) -> bool {
@@ -146,7 +167,7 @@ pub(crate) fn parse_owner(text: &str) -> Result<Owner, String> {
     })
 }
 
-/// `find` asks the system's name service, so that accounts in LDAP or systemd are found too.
+/// Gives the id of a user or a group. `find` asks the system's name service, so that accounts in LDAP or systemd are found too.
 fn look_up(
     kind: &str,
     name: &str,
@@ -180,18 +201,18 @@ mod tests {
     #[test]
     fn the_last_matching_rule_gives_the_mode_and_the_rest_follow_the_publisher() {
         let rules = ["*.key=0600", "bin/*=750", "/top=0604", "private/=400", "open.key=0644"]
-            .map(|it| it.parse().unwrap());
+            .map(|rule| rule.parse().unwrap());
         let permissions = Permissions::new(0o640, rules.into(), Owner::default());
-        for (key, is_executable, mode) in [
-            ("a/b.key", true, 0o600),
-            ("open.key", false, 0o644),
-            ("bin/run", false, 0o750),
-            ("bin/deeper/run", false, 0o640),
-            ("top", false, 0o604),
-            ("a/top", true, 0o750),
-            ("a/private/b/c", false, 0o400),
+        for (key, kind, mode) in [
+            ("a/b.key", FileKind::Executable, 0o600),
+            ("open.key", FileKind::Plain, 0o644),
+            ("bin/run", FileKind::Plain, 0o750),
+            ("bin/deeper/run", FileKind::Plain, 0o640),
+            ("top", FileKind::Plain, 0o604),
+            ("a/top", FileKind::Executable, 0o750),
+            ("a/private/b/c", FileKind::Plain, 0o400),
         ] {
-            assert_eq!(permissions.mode_of(key, is_executable), mode, "{key}");
+            assert_eq!(permissions.mode_of(key, kind), mode, "{key}");
         }
         for bad in ["0600", "=0600", "a=rw", "[a=0600", "*.{key,pem}=0600"] {
             assert!(bad.parse::<ModeRule>().is_err(), "{bad}");

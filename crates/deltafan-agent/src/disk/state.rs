@@ -10,28 +10,30 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use deltafan_core::ChannelName;
 
-/// In the state of a message channel that the labels have stopped naming.
+/// Marks the state of a message channel that the token's labels no longer name.
 const LEFT_FLAG: &str = "left";
-/// The rest of that name is random, so that a web server which serves the directory cannot be asked for the token.
+/// Begins the name of a state directory that lies inside its `--dir`. The rest of the name is random, so that a web server
+/// which serves that `--dir` cannot be asked for the token.
 pub(super) const INSIDE_PREFIX: &str = ".deltafan-state-";
 
-/// Locked against other agents for as long as this value lives.
+/// The directory is locked against other agents for as long as this value lives.
 pub(crate) struct StateDirectory {
     path: PathBuf,
     handle: File,
 }
 
 impl StateDirectory {
+    /// The place for the state of a message channel.
     pub(crate) fn of_messages(dir: &Path) -> PathBuf {
         dir.join(".deltafan")
     }
 
-    /// The usual place for a directory of files.
+    /// The usual place for the state of a directory of files.
     pub(super) fn beside(dir: &Path) -> Option<PathBuf> {
         Some(dir.with_file_name(format!(".{}.deltafan", dir.file_name()?.to_string_lossy())))
     }
 
-    /// For a directory of files whose parent is read-only, or on another mount.
+    /// A new place for the state of a directory of files whose parent is read-only, or is on another mount.
     pub(super) fn new_inside(dir: &Path) -> PathBuf {
         dir.join(format!("{INSIDE_PREFIX}{:016x}", RandomState::new().hash_one(dir)))
     }
@@ -50,6 +52,7 @@ impl StateDirectory {
             .or_else(|| Some(Self::of_messages(dir)).filter(|path| path.exists()))
     }
 
+    /// Creates the directory if it is missing, and fails if another agent has it.
     pub(crate) fn lock(path: PathBuf) -> anyhow::Result<Self> {
         let handle = DirBuilder::new()
             .recursive(true)
@@ -77,13 +80,13 @@ impl StateDirectory {
         self.path.join(name)
     }
 
-    /// Where a message channel that a label names keeps its state.
+    /// The place for the state of a message channel whose name depends on a label.
     pub(crate) fn for_channel(&self, channel: &ChannelName) -> PathBuf {
         self.join("channels").join(channel.as_str())
     }
 
-    /// Marks every such channel but `followed` as left. They keep their cursors, so that the edge runs nothing again
-    /// if it returns.
+    /// Marks every channel of [`Self::for_channel`] but `followed` as left, and removes its content. Its cursor stays, so
+    /// that the edge runs no message again if it returns.
     pub(crate) fn leave_channels(&self, followed: Option<&ChannelName>) -> anyhow::Result<()> {
         let channels = self.join("channels");
         let own = followed.map(|channel| self.for_channel(channel));
@@ -113,29 +116,33 @@ impl StateDirectory {
         self.join("token")
     }
 
-    // A flag is an empty file: it has no content that a power cut could damage.
-    pub(crate) fn has_flag(&self, name: &str) -> bool {
-        self.join(name).exists()
-    }
-
     /// Every name in the directory, the flags among them.
-    pub(crate) fn flags(&self) -> io::Result<Vec<String>> {
+    pub(crate) fn names(&self) -> io::Result<Vec<String>> {
         fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
-    pub(crate) fn raise_flag(&self, name: &str) -> io::Result<()> {
-        match File::create_new(self.join(name)) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-            _ => self.handle.sync_all(),
-        }
+    /// Removes a file or a whole tree, if it is there.
+    pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
+        remove(&self.join(name))
     }
 
-    pub(crate) fn lower_flag(&self, name: &str) -> io::Result<()> {
-        remove(&self.join(name))
+    /// Stores a flag durably. A flag is an empty file, so it has no content that a power cut could damage.
+    pub(crate) fn raise_flag(&self, name: &str) -> anyhow::Result<()> {
+        let raised = match File::create_new(self.join(name)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => self.handle.sync_all(),
+        };
+        raised.with_context(|| format!("cannot write in {}", self.path.display()))
+    }
+
+    /// This is not synced, so the flag may be back after a power cut.
+    pub(crate) fn lower_flag(&self, name: &str) -> anyhow::Result<()> {
+        self.remove(name).with_context(|| format!("cannot clear a flag in {}", self.path.display()))
     }
 }
 
-/// The socket of `agent status`, by a path that is short enough for one however deep the directory lies.
+/// The socket of `agent status`. A socket's path must be short, so it is reached through an open handle of the state
+/// directory, however deep that lies.
 pub(crate) struct Socket(File);
 
 impl Socket {
@@ -149,7 +156,7 @@ impl Socket {
 }
 
 /// Removes whatever is at `path`, following no link.
-pub(crate) fn remove(path: &Path) -> io::Result<()> {
+pub(super) fn remove(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
         Ok(_) => fs::remove_file(path),

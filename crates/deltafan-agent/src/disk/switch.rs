@@ -1,4 +1,4 @@
-//! Changing the files of a tree in place, in a way that can be undone at any point, also after a crash.
+//! A *switch* changes the files of a tree in place, in a way that can be undone at any point, also after a crash.
 //!
 //! All that takes time or space comes first, in a *stage* beside the tree. What is left is a rename for each file.
 //!
@@ -30,16 +30,44 @@ use super::state::remove;
 use super::tree::{Difference, Tree};
 
 const FORMAT: &[u8] = b"deltafan switch 1";
-/// Anyone who can read the directory can lock it, and must not hold up its updates for good.
+/// How long a switch waits for the directory's lock. Anyone who can read the directory can lock it, and must not be able
+/// to hold up its updates for good.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Durability {
+    /// The switch survives a power cut, and can be undone.
+    Durable,
+    /// Nothing is synced, and nothing can be undone.
+    Scratch,
+}
+
+/// One of the two sets of files in the stage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    New,
+    Old,
+}
+
+/// What to do about a directory that is missing on the way to a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfMissing {
+    Create,
+    Fail,
+}
+
+/// A path in the tree, as its open parent directory and its last name.
+struct Place<'a> {
+    parent: File,
+    name: &'a OsStr,
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Switch<'a> {
     pub(super) tree: &'a Tree,
     pub(super) stage: &'a Path,
     pub(super) permissions: &'a Permissions,
-    /// If not, nothing is synced, and nothing can be undone.
-    pub(super) is_durable: bool,
+    pub(super) durability: Durability,
 }
 
 impl Switch<'_> {
@@ -52,57 +80,76 @@ impl Switch<'_> {
         let written = to_write.iter().map(|key| Path::new(key.as_str()));
         let paths: BTreeSet<_> =
             written.chain(to_remove.iter().chain(missing_directories).map(PathBuf::as_path)).collect();
-        let (new, old) = (self.stage.join("new"), self.stage.join("old"));
-        let root = self.open_root().with_context(|| format!("cannot open {}", self.tree.root().display()))?;
-        let create = || {
-            remove(self.stage)?;
-            [&new, &old].into_iter().try_for_each(fs::create_dir_all)?;
-            self.permissions.inherit(&File::open(&new)?, &root)
-        };
-        create().with_context(|| format!("cannot stage files in {}", self.stage.display()))?;
+        let root = self.open_root()?;
+        self.create_stage(&root)
+            .with_context(|| format!("cannot stage files in {}", self.stage.display()))?;
 
         for (number, path) in paths.iter().enumerate() {
-            let (key, number) = (path.to_str().unwrap_or_default(), number.to_string());
-            if let Some((value, hash)) = files.content().get_hashed(key) {
-                let write = || {
-                    let modified = file_times::later_than(&self.tree.root().join(path));
-                    let file = write_file(&new.join(&number), value, modified)?;
-                    self.permissions.set_on_file(&file, key, files.is_executable(key))?;
-                    self.tree.note_written(&file.metadata()?, hash);
-                    self.sync(&file)
-                };
-                write().with_context(|| format!("cannot write {key:?}"))?;
-            }
-            // Another user's file may be beyond linking, and is no part of what an undo must bring back.
-            if self.is_durable
-                && let Some(found) =
-                    fs::symlink_metadata(self.tree.root().join(path)).ok().filter(|it| it.is_file())
-                && let Ok((parent, name)) = self.open_parent(&root, path, false)
-                && let Err(error) = linkat(&parent, name, CWD, old.join(&number), AtFlags::empty())
-                && self.permissions.is_own(&found)
-            {
-                return Err(io::Error::from(error)).with_context(|| format!("cannot set {path:?} aside"));
+            let key = path.to_str().unwrap_or_default();
+            self.stage_new(files, key, number).with_context(|| format!("cannot write {key:?}"))?;
+            if self.durability == Durability::Durable {
+                self.stage_old(&root, path, number).with_context(|| format!("cannot set {path:?} aside"))?;
             }
         }
-        let journal = || {
-            let (draft, parts) =
-                (self.stage.join("draft"), paths.iter().map(|path| path.as_os_str().as_bytes()));
-            fs::write(
-                &draft,
-                [FORMAT].into_iter().chain(parts).flat_map(|part| [part, b"\0"]).collect::<Vec<_>>().concat(),
-            )?;
-            [&draft, &old].into_iter().try_for_each(|path| File::open(path)?.sync_all())?;
-            fs::rename(draft, self.journal())?;
-            self.stage.ancestors().take(2).try_for_each(|path| File::open(path)?.sync_all())
-        };
-        if self.is_durable {
-            journal().with_context(|| format!("cannot write {}", self.journal().display()))?;
+        if self.durability == Durability::Durable {
+            self.write_journal(&paths)
+                .with_context(|| format!("cannot write {}", self.journal().display()))?;
         }
         Ok(paths.into_iter().map(Path::to_owned).collect())
     }
 
+    fn create_stage(self, root: &File) -> io::Result<()> {
+        remove(self.stage)?;
+        fs::create_dir_all(self.side(Side::New))?;
+        fs::create_dir_all(self.side(Side::Old))?;
+        self.permissions.inherit(&File::open(self.side(Side::New))?, root)
+    }
+
+    /// Writes the file that `key` is to become, if there is one.
+    fn stage_new(self, files: &Files, key: &str, number: usize) -> io::Result<()> {
+        let Some((value, hash)) = files.content().get_hashed(key) else { return Ok(()) };
+        let modified = file_times::later_than(&self.tree.root().join(key));
+        let file = write_file(&self.staged(Side::New, number), value, modified)?;
+        self.permissions.set_on_file(&file, key, files.kind_of(key))?;
+        self.tree.note_written(&file.metadata()?, hash);
+        self.sync(&file)
+    }
+
+    /// Links the file that is at `path` now into the stage, if there is one.
+    fn stage_old(self, root: &File, path: &Path, number: usize) -> io::Result<()> {
+        if let Ok(found) = fs::symlink_metadata(self.tree.root().join(path))
+            && found.is_file()
+            && let Ok(Place { parent, name }) = self.open_place(root, path, IfMissing::Fail)
+        {
+            let linked = linkat(&parent, name, CWD, self.staged(Side::Old, number), AtFlags::empty());
+            // The agent may have no right to link another user's file, and an undo need not bring such a file back.
+            if self.permissions.is_own(&found) {
+                linked?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The journal gets its name only after it and the old files are durable.
+    fn write_journal(self, paths: &BTreeSet<&Path>) -> io::Result<()> {
+        let mut bytes = [FORMAT, b"\0"].concat();
+        for path in paths {
+            bytes.extend_from_slice(path.as_os_str().as_bytes());
+            bytes.push(0);
+        }
+        let draft = self.stage.join("draft");
+        fs::write(&draft, bytes)?;
+        File::open(&draft)?.sync_all()?;
+        File::open(self.side(Side::Old))?.sync_all()?;
+        fs::rename(draft, self.journal())?;
+        File::open(self.stage)?.sync_all()?;
+        // The stage itself is new, so the directory that holds it is synced too.
+        File::open(self.stage.parent().unwrap_or(self.stage))?.sync_all()
+    }
+
+    /// Renames the staged files into the tree.
     pub(super) fn make(self, paths: &[PathBuf]) -> anyhow::Result<()> {
-        self.turn_to("new", paths)
+        self.turn_to(Side::New, paths)
     }
 
     /// Puts back what was there before the last switch, unless that was committed. It needs no space for the files.
@@ -117,14 +164,16 @@ impl Switch<'_> {
             "{} is damaged, or from a later release; upgrade, or delete it",
             self.journal().display()
         );
-        self.turn_to("old", &parts.map(|part| OsStr::from_bytes(part).into()).collect::<Vec<_>>())?;
+        let paths: Vec<PathBuf> = parts.map(|part| OsStr::from_bytes(part).into()).collect();
+        self.turn_to(Side::Old, &paths)?;
         self.commit()
     }
 
     /// Lets go of the files that were replaced.
     pub(super) fn commit(self) -> anyhow::Result<()> {
         let commit = || {
-            // A journal that came back without its old files would have them removed from the tree.
+            // The journal must be gone for good first. If it came back after a power cut without the old files, the undo
+            // would remove their paths from the tree.
             if self.journal().exists() {
                 fs::remove_file(self.journal())?;
                 File::open(self.stage)?.sync_all()?;
@@ -134,88 +183,132 @@ impl Switch<'_> {
         commit().with_context(|| format!("cannot remove {}", self.stage.display()))
     }
 
-    /// `paths` are sorted, so a directory comes before what it holds. Doing this twice does no harm.
-    fn turn_to(self, side: &str, paths: &[PathBuf]) -> anyhow::Result<()> {
-        let root = self.open_root().with_context(|| format!("cannot open {}", self.tree.root().display()))?;
-        let source =
-            |number: usize| Some(self.stage.join(side).join(number.to_string())).filter(|it| it.exists());
-        let steps: Vec<_> = paths.iter().enumerate().map(|(number, path)| (path, source(number))).collect();
+    /// Makes the tree hold one side of the stage. `paths` are sorted, so a directory comes before what it holds. Turning
+    /// to the old side twice does no harm, so an undo may be interrupted.
+    fn turn_to(self, side: Side, paths: &[PathBuf]) -> anyhow::Result<()> {
+        let root = self.open_root()?;
+        // The sources are looked up before the lock is taken, so that readers wait only for the renames.
+        let source_of = |number: usize| Some(self.staged(side, number)).filter(|source| source.exists());
+        let sources: Vec<Option<PathBuf>> = (0..paths.len()).map(source_of).collect();
         let _lock = lock(&root);
 
-        for (path, source) in steps.iter().rev() {
-            let Ok((parent, name)) = self.open_parent(&root, path, false) else { continue };
-            let removed = match unlinkat(&parent, name, AtFlags::REMOVEDIR) {
-                Err(Errno::NOTDIR) if source.is_none() => unlinkat(&parent, name, AtFlags::empty()),
-                removed => removed,
-            };
-            // An undo also passes over the steps that were never made, perhaps because they cannot be.
-            if let Err(error) = removed
-                && side == "new"
-                && ![Errno::NOENT, Errno::NOTDIR, Errno::NOTEMPTY].contains(&error)
-            {
-                return Err(io::Error::from(error)).with_context(|| format!("cannot remove {path:?}"));
+        for (path, source) in paths.iter().zip(&sources).rev() {
+            let cleared = self.clear(&root, path, source.as_deref());
+            // An undo ignores errors here, because it also meets the steps that were never made, perhaps because they
+            // cannot be.
+            if side == Side::New {
+                cleared.with_context(|| format!("cannot remove {path:?}"))?;
             }
         }
-        for (path, source) in steps.iter().filter_map(|(path, source)| Some((path, source.clone()?))) {
-            let place = || {
-                let ((parent, name), moved) =
-                    (self.open_parent(&root, path, true)?, self.stage.join("moved"));
-                // An old file stays in the stage, in case the undo is interrupted.
-                let source = if side == "new" {
-                    source
-                } else {
-                    remove(&moved).and_then(|()| fs::hard_link(source, &moved))?;
-                    let modified = file_times::later_than(&self.tree.root().join(path));
-                    if let Err(error) = file_times::set_modified(&moved, modified) {
-                        tracing::warn!(
-                            "{path:?} returns with its old time, which a service may overlook: {error}"
-                        );
-                    }
-                    moved
-                };
-                io::Result::Ok(renameat(CWD, source, &parent, name)?)
-            };
-            place().with_context(|| format!("cannot put {path:?} in place"))?;
+        for (path, source) in paths.iter().zip(&sources) {
+            if let Some(source) = source {
+                self.put(&root, path, side, source)
+                    .with_context(|| format!("cannot put {path:?} in place"))?;
+            }
         }
-        for parent in paths.iter().filter_map(|path| path.parent()).collect::<BTreeSet<_>>() {
-            if let Ok((directory, _)) = self.open_parent(&root, &parent.join("any"), false) {
-                self.sync(&directory).with_context(|| format!("cannot sync {parent:?}"))?;
+        let changed_directories: BTreeSet<_> = paths.iter().filter_map(|path| path.parent()).collect();
+        for path in changed_directories {
+            if let Ok(directory) = self.open_directory(&root, path, IfMissing::Fail) {
+                self.sync(&directory).with_context(|| format!("cannot sync {path:?}"))?;
             }
         }
         Ok(())
     }
 
-    fn open_root(self) -> io::Result<File> {
-        let root = self.tree.root();
-        if fs::symlink_metadata(root).is_ok_and(|found| !found.is_dir()) {
-            fs::remove_file(root)?;
+    /// Removes an empty directory at `path`. A file there is removed only if no `source` will be renamed over it, so that
+    /// a reader never finds it missing.
+    fn clear(self, root: &File, path: &Path, source: Option<&Path>) -> io::Result<()> {
+        let Ok(Place { parent, name }) = self.open_place(root, path, IfMissing::Fail) else { return Ok(()) };
+        let removed = match unlinkat(&parent, name, AtFlags::REMOVEDIR) {
+            Err(Errno::NOTDIR) if source.is_none() => unlinkat(&parent, name, AtFlags::empty()),
+            removed => removed,
+        };
+        match removed {
+            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::NOTEMPTY) => Ok(()),
+            Err(error) => Err(error.into()),
         }
-        self.enter(CWD, root.as_os_str(), true)
     }
 
-    /// Goes down one name at a time and follows no link, since the service may be able to plant one at any moment.
-    fn open_parent<'p>(self, root: &File, path: &'p Path, creates: bool) -> io::Result<(File, &'p OsStr)> {
+    fn put(self, root: &File, path: &Path, side: Side, source: &Path) -> io::Result<()> {
+        let Place { parent, name } = self.open_place(root, path, IfMissing::Create)?;
+        if side == Side::New {
+            return Ok(renameat(CWD, source, &parent, name)?);
+        }
+        // An old file stays in the stage in case the undo is interrupted, so a second link to it is renamed.
+        let link = self.stage.join("moved");
+        remove(&link)?;
+        fs::hard_link(source, &link)?;
+        let modified = file_times::later_than(&self.tree.root().join(path));
+        if let Err(error) = file_times::set_modified(&link, modified) {
+            tracing::warn!("{path:?} returns with its old time, which a service may overlook: {error}");
+        }
+        Ok(renameat(CWD, link, &parent, name)?)
+    }
+
+    /// Opens the root, and creates it if it is missing or something else has been put in its place.
+    fn open_root(self) -> anyhow::Result<File> {
+        let root = self.tree.root();
+        let open = || {
+            if fs::symlink_metadata(root).is_ok_and(|found| !found.is_dir()) {
+                fs::remove_file(root)?;
+            }
+            self.enter(CWD, root.as_os_str(), IfMissing::Create)
+        };
+        open().with_context(|| format!("cannot open {}", root.display()))
+    }
+
+    fn open_place<'p>(self, root: &File, path: &'p Path, if_missing: IfMissing) -> io::Result<Place<'p>> {
         let mut names = path.iter();
         let name = names.next_back().ok_or(io::ErrorKind::InvalidInput)?;
-        Ok((names.try_fold(root.try_clone()?, |parent, name| self.enter(&parent, name, creates))?, name))
+        Ok(Place { parent: self.open_directory(root, names.as_path(), if_missing)?, name })
     }
 
-    fn enter(self, parent: impl AsFd + Copy, name: &OsStr, creates: bool) -> io::Result<File> {
-        let made = if creates { mkdirat(parent, name, Mode::RWXU) } else { Err(Errno::EXIST) };
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let directory = File::from(
-            openat(parent, name, flags, Mode::empty())
-                .map_err(|error| made.err().filter(|it| *it != Errno::EXIST).unwrap_or(error))?,
-        );
-        // A directory that is not the agent's, such as a volume, stays as its owner has set it.
-        match creates.then(|| self.permissions.set_on_directory(&directory)) {
-            Some(Err(error)) if made.is_ok() => Err(error),
-            _ => Ok(directory),
+    /// Goes down one name at a time and follows no link, because the service may be able to plant one at any moment.
+    fn open_directory(self, root: &File, path: &Path, if_missing: IfMissing) -> io::Result<File> {
+        let mut directory = root.try_clone()?;
+        for name in path {
+            directory = self.enter(&directory, name, if_missing)?;
         }
+        Ok(directory)
+    }
+
+    fn enter(self, parent: impl AsFd + Copy, name: &OsStr, if_missing: IfMissing) -> io::Result<File> {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let open = || openat(parent, name, flags, Mode::empty()).map(File::from);
+        if if_missing == IfMissing::Fail {
+            return Ok(open()?);
+        }
+        let created = mkdirat(parent, name, Mode::RWXU);
+        let directory = match (open(), created) {
+            (Ok(directory), _) => directory,
+            (Err(error), Ok(()) | Err(Errno::EXIST)) => return Err(error.into()),
+            // That the directory could not be created says more than that it is missing.
+            (Err(_), Err(error)) => return Err(error.into()),
+        };
+        let permitted = self.permissions.set_on_directory(&directory);
+        // A directory that was there already may not be the agent's, such as a volume. It then stays as its owner has set it.
+        if created.is_ok() {
+            permitted?;
+        }
+        Ok(directory)
     }
 
     fn sync(self, file: &File) -> io::Result<()> {
-        if self.is_durable { file.sync_all() } else { Ok(()) }
+        match self.durability {
+            Durability::Durable => file.sync_all(),
+            Durability::Scratch => Ok(()),
+        }
+    }
+
+    fn side(self, side: Side) -> PathBuf {
+        self.stage.join(match side {
+            Side::New => "new",
+            Side::Old => "old",
+        })
+    }
+
+    fn staged(self, side: Side, number: usize) -> PathBuf {
+        self.side(side).join(number.to_string())
     }
 
     fn journal(self) -> PathBuf {
@@ -246,15 +339,17 @@ impl Drop for Lock<'_> {
     }
 }
 
+/// A large file is synced as it is written, so that little of it is ever waiting in memory.
 fn write_file(path: &Path, value: &Value, modified: SystemTime) -> io::Result<File> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
     for start in (0..value.len()).step_by(UNSYNCED_BYTES as usize) {
         if start > 0 {
             file.sync_data()?;
         }
-        value
-            .pieces(start..value.len().min(start + UNSYNCED_BYTES))
-            .try_for_each(|piece| file.write_all(&piece?))?;
+        let end = value.len().min(start + UNSYNCED_BYTES);
+        for piece in value.pieces(start..end) {
+            file.write_all(&piece?)?;
+        }
     }
     file.set_modified(modified)?;
     Ok(file)
@@ -279,8 +374,8 @@ mod tests {
     impl Bench {
         fn holding(files: &Files) -> Self {
             let parent = tempfile::tempdir().unwrap();
-            let (stage, tree) =
-                (parent.path().join("stage"), Tree::at(parent.path().join("root"), Vec::new()));
+            let stage = parent.path().join("stage");
+            let tree = Tree::at(parent.path().join("root"), Vec::new());
             let bench = Self {
                 parent,
                 stage,
@@ -292,7 +387,12 @@ mod tests {
         }
 
         fn switch(&self) -> Switch<'_> {
-            Switch { tree: &self.tree, stage: &self.stage, permissions: &self.permissions, is_durable: true }
+            Switch {
+                tree: &self.tree,
+                stage: &self.stage,
+                permissions: &self.permissions,
+                durability: Durability::Durable,
+            }
         }
 
         fn prepare(&self, files: &Files) -> Vec<PathBuf> {
@@ -358,11 +458,15 @@ mod tests {
 
         #[test]
         fn a_switch_that_stops_anywhere_is_undone_and_a_whole_one_gives_the_new_files(
-            keys in [(); 2].map(|()| prop::collection::vec("[ab](/[ab]){0,2}", 0..4)),
-            (steps, changes_values) in (0..8_usize, any::<bool>()),
+            old_keys in prop::collection::vec("[ab](/[ab]){0,2}", 0..4),
+            new_keys in prop::collection::vec("[ab](/[ab]){0,2}", 0..4),
+            steps in 0..8_usize,
+            changes_values in any::<bool>(),
         ) {
-            let values = ["", if changes_values { "2" } else { "" }];
-            if let [Ok(before), Ok(after)] = [0, 1].map(|it| Files::merge(&[layer(&keys[it], values[it])])) {
+            let before = Files::merge(&[layer(&old_keys, "")]);
+            let after = Files::merge(&[layer(&new_keys, if changes_values { "2" } else { "" })]);
+            // Keys that collide give no files to switch between.
+            if let (Ok(before), Ok(after)) = (before, after) {
                 let bench = Bench::holding(&before);
                 let paths = bench.prepare(&after);
                 // Leaving steps out may keep a later one from working, as a failure would.

@@ -1,7 +1,7 @@
 //! Reading a tree of files, to find how it differs from what it is to hold.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, Metadata, OpenOptions};
+use std::fs::{self, DirEntry, Metadata, OpenOptions};
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -14,11 +14,14 @@ use sha2::{Digest, Sha256};
 use super::files::Files;
 use super::permissions::Permissions;
 
+const READ_BYTES: usize = 64 << 10;
+
 /// How far to trust files that look untouched.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reading {
     /// A file is read only if it is new, or its size or modification time has changed.
     WhatChanged,
+    /// Every file is read.
     Everything,
 }
 
@@ -37,28 +40,33 @@ pub(crate) struct Difference {
 impl Difference {
     /// One of the paths that differ, if any does.
     pub(crate) fn example(&self) -> Option<&Path> {
-        self.to_write
-            .first()
-            .map(|key| Path::new(key.as_str()))
-            .or(self.to_remove.first().map(PathBuf::as_path))
+        let to_write = self.to_write.first().map(|key| Path::new(key.as_str()));
+        to_write.or(self.to_remove.first().map(PathBuf::as_path))
     }
 
+    /// Whether the tree holds nothing that a switch would replace or remove.
     pub(crate) fn is_all_missing(&self) -> bool {
         !self.shares_a_name && self.to_remove.is_empty()
     }
 }
 
-/// What changes when a file is written to or replaced.
+/// The parts of a file's metadata that change when it is written to or replaced.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Stamp {
     inode: u64,
     len: u64,
-    modified: (i64, i64),
+    modified_seconds: i64,
+    modified_nanos: i64,
 }
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
-        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+        Self {
+            inode: file.ino(),
+            len: file.len(),
+            modified_seconds: file.mtime(),
+            modified_nanos: file.mtime_nsec(),
+        }
     }
 }
 
@@ -83,6 +91,7 @@ impl Tree {
         self.reserved.iter().any(|name| key.split('/').next() == Some(name))
     }
 
+    /// Remembers the hash of a file that the agent has written, so that it need not be read.
     pub(super) fn note_written(&self, file: &Metadata, hash: ValueHash) {
         self.hashes.lock().insert(Stamp::of(file), hash);
     }
@@ -90,73 +99,119 @@ impl Tree {
     /// Follows no link. What another user has left, and the agent has no right to remove, is passed over.
     pub(super) fn compare(&self, files: &Files, reading: Reading, permissions: &Permissions) -> Difference {
         let mut hashes = self.hashes.lock();
-        let known = Some(std::mem::take(&mut *hashes))
-            .filter(|_| reading == Reading::WhatChanged)
-            .unwrap_or_default();
-        let (mut difference, mut right, mut entered) =
-            (Difference::default(), HashSet::new(), HashSet::new());
-        let mut unvisited: Vec<_> = fs::symlink_metadata(&self.root)
-            .ok()
-            .filter(Metadata::is_dir)
-            .map(|it| (PathBuf::new(), it))
-            .into_iter()
-            .collect();
-        let mut holding_the_unreachable = HashSet::new();
-
-        while let Some((parent, parent_metadata)) = unvisited.pop() {
-            for entry in fs::read_dir(self.root.join(&parent)).into_iter().flatten().flatten() {
-                let (path, Ok(found)) = (parent.join(entry.file_name()), entry.metadata()) else { continue };
-                let name = path.to_str().unwrap_or_default();
-                let (expected, is_expected_directory) =
-                    (files.content().get_hashed(name), files.directories().contains(name));
-                difference.shares_a_name |= expected.is_some();
-                if self.is_reserved(name) {
-                    continue;
-                }
-                if found.is_dir() && is_expected_directory {
-                    entered.insert(name.to_owned());
-                    unvisited.push((path, found));
-                } else if let Some((value, hash)) = expected.filter(|_| !found.is_dir()) {
-                    let fits = found.is_file()
-                        && found.len() == value.len()
-                        && permissions.hold_for(&found, name, files.is_executable(name));
-                    let stamped =
-                        || known.get_key_value(&Stamp::of(&found)).map(|(stamp, hash)| (*stamp, *hash));
-                    let read =
-                        fits.then(|| stamped().or_else(|| hash_file(&entry.path(), value.len()))).flatten();
-                    hashes.extend(read);
-                    right.extend(read.filter(|(_, own)| *own == hash).map(|_| name.to_owned()));
-                } else if permissions.is_out_of_reach(&entry.path(), &found, &parent_metadata) {
-                    holding_the_unreachable.extend(parent.ancestors().map(Path::to_owned));
-                } else {
-                    unvisited.extend(found.is_dir().then(|| (path.clone(), found)));
-                    difference.to_remove.push(path);
-                }
+        let known_hashes = std::mem::take(&mut *hashes);
+        let mut walk = Walk {
+            files,
+            permissions,
+            known_hashes: if reading == Reading::WhatChanged { known_hashes } else { HashMap::new() },
+            found_hashes: &mut hashes,
+            unvisited: Vec::new(),
+            right_files: HashSet::new(),
+            right_directories: HashSet::new(),
+            unremovable_directories: HashSet::new(),
+            difference: Difference::default(),
+        };
+        if let Some(metadata) = fs::symlink_metadata(&self.root).ok().filter(Metadata::is_dir) {
+            walk.unvisited.push(Subdirectory { path: PathBuf::new(), metadata });
+        }
+        while let Some(parent) = walk.unvisited.pop() {
+            // What cannot be read counts as missing.
+            let Ok(entries) = fs::read_dir(self.root.join(&parent.path)) else { continue };
+            for entry in entries.flatten() {
+                walk.visit(self, &parent, &entry);
             }
         }
-        difference.to_remove.retain(|path| !holding_the_unreachable.contains(path));
-        difference.to_write = files
-            .content()
-            .iter()
-            .map(|(key, _)| key)
-            .filter(|key| !right.contains(key.as_str()))
-            .cloned()
-            .collect();
-        difference.missing_directories =
-            files.directories().iter().filter(|it| !entered.contains(*it)).map(PathBuf::from).collect();
+        walk.finish()
+    }
+}
+
+struct Subdirectory {
+    /// Relative to the root.
+    path: PathBuf,
+    metadata: Metadata,
+}
+
+/// One comparison of a tree with the files that it is to hold.
+struct Walk<'a> {
+    files: &'a Files,
+    permissions: &'a Permissions,
+    /// The hashes from earlier walks that may be trusted.
+    known_hashes: HashMap<Stamp, ValueHash>,
+    /// The hashes to keep for the next walk, which are only those of files that are still there.
+    found_hashes: &'a mut HashMap<Stamp, ValueHash>,
+    unvisited: Vec<Subdirectory>,
+    right_files: HashSet<String>,
+    right_directories: HashSet<String>,
+    /// The directories that hold, at any depth, something that the agent has no right to remove.
+    unremovable_directories: HashSet<PathBuf>,
+    difference: Difference,
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, tree: &Tree, parent: &Subdirectory, entry: &DirEntry) {
+        let Ok(found) = entry.metadata() else { return };
+        let path = parent.path.join(entry.file_name());
+        // A name that is not UTF-8 matches no key.
+        let name = path.to_str().unwrap_or_default();
+        let expected = self.files.content().get_hashed(name);
+        self.difference.shares_a_name |= expected.is_some();
+        if tree.is_reserved(name) {
+            return;
+        }
+        if found.is_dir() && self.files.directories().contains(name) {
+            self.right_directories.insert(name.to_owned());
+            self.unvisited.push(Subdirectory { path, metadata: found });
+        } else if let Some((value, hash)) = expected.filter(|_| !found.is_dir()) {
+            let looks_right = found.is_file()
+                && found.len() == value.len()
+                && self.permissions.are_right_on(&found, name, self.files.kind_of(name));
+            if looks_right && self.hash_of(entry, &found) == Some(hash) {
+                self.right_files.insert(name.to_owned());
+            }
+        } else if self.permissions.is_out_of_reach(&entry.path(), &found, &parent.metadata) {
+            self.unremovable_directories.extend(parent.path.ancestors().map(Path::to_owned));
+        } else {
+            if found.is_dir() {
+                self.unvisited.push(Subdirectory { path: path.clone(), metadata: found });
+            }
+            self.difference.to_remove.push(path);
+        }
+    }
+
+    fn hash_of(&mut self, entry: &DirEntry, found: &Metadata) -> Option<ValueHash> {
+        let stamp = Stamp::of(found);
+        let (stamp, hash) = match self.known_hashes.get(&stamp) {
+            Some(hash) => (stamp, *hash),
+            None => hash_file(&entry.path(), found.len())?,
+        };
+        self.found_hashes.insert(stamp, hash);
+        Some(hash)
+    }
+
+    fn finish(self) -> Difference {
+        let mut difference = self.difference;
+        difference.to_remove.retain(|path| !self.unremovable_directories.contains(path));
+        let keys = self.files.content().iter().map(|(key, _)| key);
+        difference.to_write = keys.filter(|key| !self.right_files.contains(key.as_str())).cloned().collect();
+        let missing = self.files.directories().iter().filter(|name| !self.right_directories.contains(*name));
+        difference.missing_directories = missing.map(PathBuf::from).collect();
         difference
     }
 }
 
+/// Gives the entry for [`Tree::hashes`], if `path` is still a plain file of `len` bytes. The service may have put a link,
+/// a pipe or an endless file there since the directory was read.
 fn hash_file(path: &Path, len: u64) -> Option<(Stamp, ValueHash)> {
     let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
-    let metadata = file.metadata().ok().filter(|it| it.is_file() && it.len() == len)?;
-    let (mut file, mut hasher, mut buffer) = (file.take(len + 1), Sha256::new(), [0; 64 << 10]);
+    let metadata = file.metadata().ok().filter(|found| found.is_file() && found.len() == len)?;
+    let mut reader = file.take(len + 1);
+    let mut hasher = Sha256::new();
+    let mut buffer = [0; READ_BYTES];
     loop {
-        match file.read(&mut buffer).ok()? {
+        match reader.read(&mut buffer).ok()? {
             0 => return Some((Stamp::of(&metadata), hasher.into())),
-            len => hasher.update(&buffer[..len]),
+            count => hasher.update(&buffer[..count]),
         }
     }
 }

@@ -1,17 +1,22 @@
-//! The acknowledged versions that `--health` is still watching, and what each of them replaced.
+//! The acked versions that `--health` is still watching, and what each of them has replaced.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// Each keeps some content alive, in memory and on the disk.
+/// Each watched version keeps some content alive, in memory and on the disk.
 const MOST_WATCHED: usize = 16;
 
-/// A new version does not wait for the one before it to pass, since it may be the fix. If it
-/// fails, the one before returns, and is watched again unless it had passed.
+/// A new version does not wait for the one before it to pass, because it may be the fix. If the new version fails, the
+/// one before it returns, and is watched again unless it had passed.
 pub(super) struct Probation<Replaced> {
     length: Duration,
-    /// Oldest first, with the time at which each has passed.
-    watched: VecDeque<(Replaced, Instant)>,
+    /// Oldest first.
+    watched: VecDeque<Watched<Replaced>>,
+}
+
+struct Watched<Replaced> {
+    replaced: Replaced,
+    passes_at: Instant,
 }
 
 impl<Replaced> Probation<Replaced> {
@@ -23,20 +28,26 @@ impl<Replaced> Probation<Replaced> {
         !self.watched.is_empty()
     }
 
-    /// What each watched version replaced, oldest first.
+    /// What each watched version has replaced, oldest first.
     pub(super) fn replaced(&self) -> impl Iterator<Item = &Replaced> {
-        self.watched.iter().map(|(replaced, _)| replaced)
+        self.watched.iter().map(|watched| &watched.replaced)
     }
 
     pub(super) fn begin(&mut self, replaced: Replaced, now: Instant) {
-        self.on_healthy(now);
+        self.end_passed(now);
         if self.watched.len() == MOST_WATCHED {
-            // The two oldest versions are watched as one from now on, so the way back to one that has passed stays.
-            if let Some((_, until)) = self.watched.remove(1) {
-                self.watched[0].1 = until;
-            }
+            self.merge_two_oldest();
         }
-        self.watched.push_back((replaced, now + self.length));
+        self.watched.push_back(Watched { replaced, passes_at: now + self.length });
+    }
+
+    /// Watches the two oldest versions as one, which keeps the way back to the last version that has passed.
+    fn merge_two_oldest(&mut self) {
+        if let Some(oldest) = self.watched.pop_front()
+            && let Some(second) = self.watched.front_mut()
+        {
+            second.replaced = oldest.replaced;
+        }
     }
 
     /// Stops watching all but the oldest `count` versions.
@@ -44,17 +55,18 @@ impl<Replaced> Probation<Replaced> {
         self.watched.truncate(count);
     }
 
-    pub(super) fn on_healthy(&mut self, now: Instant) {
-        self.watched.retain(|(_, until)| *until > now);
+    /// Stops watching the versions whose time is up. Call it only when the service is well.
+    pub(super) fn end_passed(&mut self, now: Instant) {
+        self.watched.retain(|watched| watched.passes_at > now);
     }
 
-    /// Gives what to go back to.
-    pub(super) fn on_unhealthy(&mut self, now: Instant) -> Option<Replaced> {
-        let (replaced, _) = self.watched.pop_back()?;
-        if let Some((_, until)) = self.watched.back_mut() {
-            *until = now + self.length;
+    /// Stops watching the newest version, and gives what it has replaced. The watch of that one starts again.
+    pub(super) fn fail_newest(&mut self, now: Instant) -> Option<Replaced> {
+        let failed = self.watched.pop_back()?;
+        if let Some(previous) = self.watched.back_mut() {
+            previous.passes_at = now + self.length;
         }
-        Some(replaced)
+        Some(failed.replaced)
     }
 }
 
@@ -67,22 +79,24 @@ mod tests {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let mut probation = Probation::new(Duration::from_secs(30));
-        for (replaced, seconds) in [(0, 0), (1, 20), (2, 25)] {
-            probation.begin(replaced, at(seconds));
-        }
-        probation.on_healthy(at(31));
-        assert_eq!(probation.on_unhealthy(at(49)), Some(2));
-        probation.on_healthy(at(60));
-        assert_eq!(probation.on_unhealthy(at(61)), Some(1));
-        assert_eq!(probation.on_unhealthy(at(62)), None);
+        probation.begin(0, at(0));
+        probation.begin(1, at(20));
+        probation.begin(2, at(25));
+        probation.end_passed(at(31));
+        assert_eq!(probation.fail_newest(at(49)), Some(2));
+        probation.end_passed(at(60));
+        assert_eq!(probation.fail_newest(at(61)), Some(1));
+        assert_eq!(probation.fail_newest(at(62)), None);
     }
 
     #[test]
     fn many_versions_take_bounded_room_and_still_lead_back_to_the_one_that_passed() {
         let now = Instant::now();
         let mut probation = Probation::new(Duration::from_secs(30));
-        (0..100).for_each(|replaced| probation.begin(replaced, now));
-        let steps_back: Vec<_> = std::iter::from_fn(|| probation.on_unhealthy(now)).collect();
+        for replaced in 0..100 {
+            probation.begin(replaced, now);
+        }
+        let steps_back: Vec<_> = std::iter::from_fn(|| probation.fail_newest(now)).collect();
         assert_eq!(steps_back, (85..100).rev().chain([0]).collect::<Vec<_>>());
     }
 }

@@ -8,7 +8,7 @@ mod record_file;
 pub use local_copy::LocalCopy;
 pub(crate) use local_copy::{BlobStorage, LargeValues};
 pub(crate) use progress_files::ProgressFiles;
-pub(crate) use record_file::RecordFile;
+pub use record_file::RecordFile;
 
 use crate::error::Error;
 

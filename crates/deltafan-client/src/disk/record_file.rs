@@ -23,8 +23,9 @@ use crate::Error;
 /// A record's length and its SHA-256.
 const FRAME_HEAD_BYTES: usize = 8 + 32;
 
+/// One state file. It is public only for the agent, and is no part of the stable API.
 #[derive(Clone, Debug)]
-pub(crate) struct RecordFile {
+pub struct RecordFile {
     path: PathBuf,
     kind: &'static str,
     /// The format that is written. Every earlier one can be read.
@@ -42,7 +43,7 @@ pub(crate) enum Found<Record> {
 }
 
 impl RecordFile {
-    pub(crate) fn new(path: PathBuf, kind: &'static str) -> Self {
+    pub fn new(path: PathBuf, kind: &'static str) -> Self {
         Self { path, kind, format: 1 }
     }
 
@@ -65,7 +66,7 @@ impl RecordFile {
         Ok(records.unwrap_or_else(|| self.damaged()))
     }
 
-    pub(crate) fn read_last<Record: DeserializeOwned>(&self) -> Result<Option<Record>, Error> {
+    pub fn read_last<Record: DeserializeOwned>(&self) -> Result<Option<Record>, Error> {
         Ok(match self.read()? {
             Found::Records { mut records, .. } => records.pop(),
             Found::Missing | Found::Damaged => None,
@@ -78,7 +79,7 @@ impl RecordFile {
     }
 
     /// Makes `record` the only one, and gives its size in bytes.
-    pub(crate) fn replace(&self, record: &impl Serialize) -> Result<u64, Error> {
+    pub fn replace(&self, record: &impl Serialize) -> Result<u64, Error> {
         let mut draft = self.path.clone().into_os_string();
         draft.push(".new");
         let write = || {
@@ -121,7 +122,7 @@ impl RecordFile {
         write().map_err(|cause| self.failed(cause))
     }
 
-    pub(crate) fn remove(&self) -> Result<(), Error> {
+    pub fn remove(&self) -> Result<(), Error> {
         match fs::remove_file(&self.path) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(self.failed(cause)),
             _ => Ok(()),

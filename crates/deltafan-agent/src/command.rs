@@ -15,11 +15,15 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
-// Together with the line that introduces them, these fit in a 1 KiB reason or result.
+// How much of the start and the end of an output is kept. With the words before them, they fit in a reason of 1 KiB.
 const HEAD_BYTES: usize = 300;
 const TAIL_BYTES: usize = 600;
 /// The most that a pipe can still hold once its writer has exited.
 const PIPE_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 8192;
+/// A shell whose child was ended by a signal exits with this plus the signal's number.
+pub(crate) const SIGNAL_EXIT_BASE: i32 = 128;
+/// How much later than a command the agent itself may get the signal of a shutdown.
 const SHUTDOWN_LAG: Duration = Duration::from_secs(2);
 
 /// One of `--check`, `--reload`, `--health` and `--exec`.
@@ -39,25 +43,28 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
-    /// Whether the machine is going down. Its signal may reach the command a moment before the agent.
-    pub(crate) async fn is_of_a_shutdown(&self, stop: &CancellationToken) -> bool {
+    /// Whether the command ended because the machine is going down. If a signal ended it, this waits a moment for the
+    /// agent to get one too.
+    pub(crate) async fn is_caused_by_shutdown(&self, stop: &CancellationToken) -> bool {
         stop.is_cancelled()
             || (self.was_killed && tokio::time::timeout(SHUTDOWN_LAG, stop.cancelled()).await.is_ok())
     }
 }
 
-/// A shell reports the signal that ended its child as an exit code.
+/// Whether one of the signals of a shutdown has ended the shell, or the program that it ran.
 fn was_killed(status: ExitStatus) -> bool {
-    let signal = status.signal().or(status.code().map(|code| code - 128));
-    [Signal::HUP, Signal::INT, Signal::KILL, Signal::TERM].iter().any(|it| Some(it.as_raw()) == signal)
+    let number = status.signal().or(status.code().map(|code| code - SIGNAL_EXIT_BASE));
+    [Signal::HUP, Signal::INT, Signal::KILL, Signal::TERM]
+        .iter()
+        .any(|signal| Some(signal.as_raw()) == number)
 }
 
 impl ShellLine {
     /// Gives what the command printed.
     pub(crate) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, Failure> {
         let mut output = Excerpt::default();
-        let ending = self.supervise(variables, input, &mut output).await;
-        let failure = match &ending {
+        let status = self.supervise(variables, input, &mut output).await;
+        let failure = match &status {
             Ok(Some(status)) if status.success() => return Ok(output.text()),
             Ok(Some(status)) => format!("failed ({status})"),
             Ok(None) => format!("timed out after {}", humantime::format_duration(self.time_limit)),
@@ -67,10 +74,10 @@ impl ShellLine {
             text if text.is_empty() => format!("{} {failure}", self.flag),
             text => format!("{} {failure}: {text}", self.flag),
         };
-        Err(Failure { reason, was_killed: ending.ok().flatten().is_some_and(was_killed) })
+        Err(Failure { reason, was_killed: status.ok().flatten().is_some_and(was_killed) })
     }
 
-    /// Gives no status if the time limit passed.
+    /// Runs the command and collects its output. Gives `None` if the time limit has passed.
     async fn supervise(
         &self,
         variables: &[(&str, &OsStr)],
@@ -90,26 +97,28 @@ impl ShellLine {
             .stderr(writer)
             .process_group(0)
             .spawn()?;
-        let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+        let mut group = ProcessGroup { leader: child.id().and_then(|id| Pid::from_raw(id.cast_signed())) };
         let mut reader = pipe::Receiver::from_owned_fd(reader.into())?;
-        let mut buffer = vec![0; 8192];
+        let mut buffer = vec![0; READ_BYTES];
 
         let collect = async {
             while let Ok(count @ 1..) = reader.read(&mut buffer).await {
                 output.push(&buffer[..count]);
             }
         };
-        // The exit ends the wait, not the end of the output: a daemon may inherit the pipe.
+        // The wait ends when the command exits, and not when its output ends, because a daemon may inherit the pipe.
         let status = tokio::select! {
             status = child.wait() => Some(status?),
             () = tokio::time::sleep(self.time_limit) => None,
             () = async { collect.await; std::future::pending().await } => None,
         };
         if status.is_some() {
-            group.0 = None;
+            // A command that has exited by itself may leave daemons running.
+            group.leader = None;
         }
         drop(group);
 
+        // What is still in the pipe is read without waiting. If the pipe does not end, something else holds it open.
         for _ in 0..PIPE_BYTES / buffer.len() {
             match rustix::io::read(&reader, &mut buffer[..]) {
                 Ok(0) => return Ok(status),
@@ -124,8 +133,8 @@ impl ShellLine {
     }
 }
 
-/// A daemon has inherited the pipe, and closing that would kill it with SIGPIPE at its next log line. So a process reads
-/// on, which outlives the agent and ends with the daemon.
+/// Leaves the pipe to `cat`, which outlives the agent and ends with the daemon that has inherited the pipe. Closing it
+/// would kill that daemon with SIGPIPE when it next logs a line.
 fn discard_the_rest(reader: pipe::Receiver) -> io::Result<()> {
     let mut cat = Command::new("cat");
     cat.stdin(reader.into_blocking_fd()?)
@@ -136,18 +145,21 @@ fn discard_the_rest(reader: pipe::Receiver) -> io::Result<()> {
         .map(drop)
 }
 
-/// A pipe would end early if the agent died, and the command would take the start of a message for the whole.
+/// The input is given as a file in memory. A pipe would end early if the agent died, and the command would then take the
+/// start of a message for the whole.
 fn as_a_file(input: &[u8]) -> io::Result<File> {
     let file = File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
     file.write_all_at(input, 0).map(|()| file)
 }
 
-/// Kills a command that is abandoned, with all that it started.
-struct ProcessGroup(Option<Pid>);
+/// Dropping this kills a command that has not ended, with all that it has started.
+struct ProcessGroup {
+    leader: Option<Pid>,
+}
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        if let Some(leader) = self.0 {
+        if let Some(leader) = self.leader {
             let _ = kill_process_group(leader, Signal::KILL);
         }
     }
@@ -157,7 +169,7 @@ impl Drop for ProcessGroup {
 #[derive(Default)]
 struct Excerpt {
     bytes: Vec<u8>,
-    cut: bool,
+    is_cut: bool,
 }
 
 impl Excerpt {
@@ -165,14 +177,14 @@ impl Excerpt {
         self.bytes.extend_from_slice(bytes);
         if self.bytes.len() > HEAD_BYTES + TAIL_BYTES {
             self.bytes.drain(HEAD_BYTES..self.bytes.len() - TAIL_BYTES);
-            self.cut = true;
+            self.is_cut = true;
         }
     }
 
     fn text(&self) -> String {
         // The usual replacement character is three bytes long, and would break the bound.
         let decode = |bytes| String::from_utf8_lossy(bytes).replace(char::REPLACEMENT_CHARACTER, "?");
-        let text = if self.cut {
+        let text = if self.is_cut {
             let (head, tail) = self.bytes.split_at(HEAD_BYTES);
             format!("{} [...] {}", decode(head), decode(tail))
         } else {

@@ -1,0 +1,153 @@
+//! The state that every task works on, and the changes to it that several tasks make.
+
+use std::time::Instant;
+
+use deltafan_client::{Manifest, Received};
+use tracing::{info, warn};
+
+use super::Stored;
+use super::actions::{Action, ChannelAction, Command, Comparison, DiskAction, Reply};
+use super::disk_retry::DiskRetry;
+use super::flags::Flags;
+use super::layers::{Layers, Retry};
+use super::queue::ActionQueue;
+use super::settings::Settings;
+use super::stack::{LayerId, Stack};
+use super::watch::Watch;
+use super::way_back;
+
+pub(super) struct Context {
+    pub(super) settings: Settings,
+    /// The time that the mirror was last given.
+    pub(super) now: Instant,
+    pub(super) actions: ActionQueue,
+    pub(super) layers: Layers,
+    pub(super) flags: Flags,
+    pub(super) watch: Watch,
+    pub(super) disk_retry: DiskRetry,
+    /// What the last [`DiskAction::Compare`] found.
+    pub(super) comparison: Comparison,
+    /// Something has happened since the mirror last looked for updates to try.
+    pub(super) should_choose: bool,
+    /// The directory holds something other than the applied versions.
+    pub(super) is_outdated: bool,
+    /// The directory has been given a version that `--check` has passed.
+    pub(super) has_content: bool,
+    /// How many times in a row every choice has failed while the base has had nothing applied.
+    pub(super) first_failures: u32,
+    /// One of the present choices has left its files in a new directory, though the service has not accepted them.
+    pub(super) has_left_first_files: bool,
+}
+
+impl Context {
+    pub(super) fn new(settings: Settings, stored: Stored, now: Instant) -> Self {
+        Self {
+            now,
+            actions: ActionQueue::default(),
+            layers: Layers::new(&settings.channels, &stored.applied),
+            flags: Flags::new(&settings, stored.flags),
+            watch: Watch::new(settings.health.filter(|_| !settings.is_once), now),
+            disk_retry: DiskRetry::default(),
+            comparison: Comparison::default(),
+            should_choose: false,
+            is_outdated: true,
+            has_content: false,
+            first_failures: 0,
+            has_left_first_files: false,
+            settings,
+        }
+    }
+
+    /// Brings the state up to date with an action that has ended.
+    pub(super) fn record(&mut self, action: Action, reply: &Reply) {
+        match (action, reply) {
+            (_, Reply::Compared(comparison)) => self.comparison = *comparison,
+            (Action::Disk(DiskAction::RaiseFlag(flag)), Reply::Done) => self.flags.note_raised(flag),
+            (Action::Disk(DiskAction::LowerFlag(flag)), Reply::Done) => self.flags.note_lowered(&flag),
+            (Action::Channel(id, ChannelAction::Ack(received)), Reply::Done) => self.record_ack(id, received),
+            (Action::Channel(id, ChannelAction::SkipIfWithdrawn), Reply::Failed(_)) => self.record_skip(id),
+            _ => {}
+        }
+    }
+
+    fn record_ack(&mut self, id: LayerId, received: Received<Manifest>) {
+        let layer = &mut self.layers[id];
+        layer.span.in_scope(|| info!(version = %received.version, "applied"));
+        layer.applied = Some(received);
+        layer.owes_ack = false;
+        layer.forget_offers();
+    }
+
+    fn record_skip(&mut self, id: LayerId) {
+        let layer = &mut self.layers[id];
+        let version = layer.newest_offer().map(|offer| offer.received.version).unwrap_or_default();
+        layer.span.in_scope(|| info!(%version, "skipped, since a newer version has replaced it"));
+        layer.forget_offers();
+    }
+
+    /// Runs `--health` once. Without that flag the service always counts as well.
+    pub(super) fn run_health(&mut self, stack: Stack) {
+        if self.settings.health.is_some() {
+            self.actions.require([Action::Run(Command::Health, stack)]);
+        }
+    }
+
+    /// Stores what is being watched now. After a failure the disk has more steps than are needed, which only makes a
+    /// later run of the agent watch for longer.
+    pub(super) fn save_watch(&mut self) {
+        self.actions.attempt(way_back::save(&self.watch.way_back(), &self.layers.applied()));
+    }
+
+    /// Nacks a layer's pending offer, if it has one.
+    pub(super) fn reject(&mut self, id: LayerId, reason: &str, retry: Retry) {
+        let layer = &mut self.layers[id];
+        let Some(offer) = layer.pending.take() else { return };
+        layer.span.in_scope(|| warn!(version = %offer.received.version, ?reason, "rejected"));
+        let nack = ChannelAction::Nack { received: offer.received.clone(), reason: reason.into() };
+        layer.rejected = Some(offer);
+        layer.retry = retry;
+        self.actions.attempt([Action::Channel(id, nack)]);
+    }
+
+    /// Nacks a layer's applied version, and makes `restored` the applied one.
+    pub(super) fn take_back(&mut self, id: LayerId, reason: &str, restored: Option<Received<Manifest>>) {
+        let layer = &mut self.layers[id];
+        // An offer that waits for the service is worth another try only if it has the content that has just returned.
+        let waiting_content = layer.rejected.as_ref().map(|offer| &offer.received.content);
+        let restored_content = restored.as_ref().map(|received| &received.content);
+        if layer.retry == Retry::WhenWell && waiting_content != restored_content {
+            layer.retry = Retry::Never;
+        }
+        let Some(rejected) = layer.applied.take() else { return };
+        layer.span.in_scope(|| warn!(version = %rejected.version, ?reason, "rejected after all"));
+        layer.applied.clone_from(&restored);
+        self.actions
+            .attempt([Action::Channel(id, ChannelAction::TakeBack { reason: reason.into(), restored })]);
+    }
+
+    /// Nacks a layer's applied version. Its files stay, because the agent no longer has those from before. The directory
+    /// is left unsettled, so that the next version or a retry is reloaded.
+    pub(super) fn reject_applied(&mut self, id: LayerId, reason: &str) {
+        let layer = &self.layers[id];
+        let Some(applied) = &layer.applied else { return };
+        layer.span.in_scope(|| warn!(version = %applied.version, ?reason, "rejected after all"));
+        self.watch.note_late_failure();
+        self.actions.attempt([Action::Channel(id, ChannelAction::RejectApplied { reason: reason.into() })]);
+        self.actions.attempt([self.flags.unsettle()]);
+    }
+
+    /// Sends the acks and reopens the offers that have waited for the service. Call it just after `--health` has passed.
+    pub(super) fn release_what_waited(&mut self) {
+        let is_loaded = !self.flags.is_unsettled();
+        for id in self.layers.ids() {
+            let layer = &mut self.layers[id];
+            if std::mem::take(&mut layer.owes_ack) && is_loaded {
+                self.actions.attempt([Action::Channel(id, ChannelAction::RepeatAck)]);
+            }
+            if layer.retry == Retry::WhenWell {
+                layer.retry = Retry::Never;
+                layer.reopen();
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! What the agent notes on disk so that it can recover from a crash.
+//!
+//! A *flag* is an empty file in the state directory. Its name says everything, so a power cut cannot damage it. The names
+//! are a stored format. [`Flags`] knows which are raised, and makes the actions that raise and lower them.
+
+use std::collections::BTreeSet;
+
+use deltafan_core::{ValueHash, Version};
+
+use super::actions::DiskAction;
+use super::settings::Settings;
+use super::stack::{LayerId, Stack};
+
+/// The service may have loaded something other than the applied versions. It is raised before every switch.
+const UNSETTLED: &str = "unsettled";
+/// The same as [`UNSETTLED`], for a directory in which the service has never accepted any files.
+const UNSETTLED_FIRST: &str = "unsettled-first";
+/// Followed by the fingerprint of the stack that the directory holds. The layers' local copies are saved one by one, and
+/// their channels may change, so the copies alone could make up a stack that was never checked.
+const MERGED_PREFIX: &str = "merged.";
+/// Followed by an applied version that was rolled back. The directory has the rollback's files, which are not acked yet.
+const UNDONE_PREFIX: &str = "undone.";
+/// Followed by a version and a number. Each run of `--reload` raises one, and lowers it when it ends, so those that are
+/// left count the runs that were interrupted.
+const RELOADING_PREFIX: &str = "reloading.";
+
+/// A `--reload` that reboots the machine must not do so for ever.
+const MOST_INTERRUPTED_RELOADS: usize = 2;
+
+pub(super) struct Flags {
+    raised: BTreeSet<String>,
+    /// Stands for each layer's channel in the name of a flag.
+    channel_hashes: Vec<ValueHash>,
+    has_overlays: bool,
+}
+
+impl Flags {
+    pub(super) fn new(settings: &Settings, raised: Vec<String>) -> Self {
+        Self {
+            raised: raised.into_iter().collect(),
+            channel_hashes: settings.channels.iter().map(|channel| ValueHash::of(channel.as_str())).collect(),
+            has_overlays: settings.has_overlays,
+        }
+    }
+
+    pub(super) fn note_raised(&mut self, flag: String) {
+        self.raised.insert(flag);
+    }
+
+    pub(super) fn note_lowered(&mut self, flag: &str) {
+        self.raised.remove(flag);
+    }
+
+    fn starting_with(&self, prefix: &'static str) -> impl Iterator<Item = &String> {
+        self.raised.iter().filter(move |flag| flag.starts_with(prefix))
+    }
+
+    /// Whether the service may have loaded something other than the applied versions.
+    pub(super) fn is_unsettled(&self) -> bool {
+        self.raised.contains(UNSETTLED) || self.is_unsettled_by_first_files()
+    }
+
+    pub(super) fn is_unsettled_by_first_files(&self) -> bool {
+        self.raised.contains(UNSETTLED_FIRST)
+    }
+
+    pub(super) fn unsettle(&self) -> DiskAction {
+        DiskAction::RaiseFlag(UNSETTLED.into())
+    }
+
+    pub(super) fn unsettle_by_first_files(&self) -> DiskAction {
+        DiskAction::RaiseFlag(UNSETTLED_FIRST.into())
+    }
+
+    pub(super) fn settle(&self) -> Vec<DiskAction> {
+        let raised = [UNSETTLED_FIRST, UNSETTLED].into_iter().filter_map(|flag| self.raised.get(flag));
+        lower(raised)
+    }
+
+    /// Whether `stack` is what was last committed to the directory, so that it may be restored without a check.
+    pub(super) fn is_held(&self, stack: &Stack) -> bool {
+        stack.has_base()
+            && self.undone_layers(stack).is_empty()
+            && self.starting_with(MERGED_PREFIX).eq(&self.merged_flag(stack))
+    }
+
+    /// Notes that the directory holds `stack`. This must come before the layers' local copies are saved.
+    pub(super) fn hold(&self, stack: &Stack) -> Vec<DiskAction> {
+        let own = self.merged_flag(stack);
+        let others = lower(self.starting_with(MERGED_PREFIX).filter(|flag| Some(*flag) != own.as_ref()));
+        own.map(DiskAction::RaiseFlag).into_iter().chain(others).collect()
+    }
+
+    fn merged_flag(&self, stack: &Stack) -> Option<String> {
+        self.has_overlays.then(|| format!("{MERGED_PREFIX}{}", stack.fingerprint()))
+    }
+
+    /// The layers whose versions in `stack` were rolled back.
+    pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<LayerId> {
+        if self.starting_with(UNDONE_PREFIX).next().is_none() {
+            return Vec::new();
+        }
+        let is_undone =
+            |layer: &LayerId| self.undone_flag(stack, *layer).is_some_and(|flag| self.raised.contains(&flag));
+        stack.ids().filter(is_undone).collect()
+    }
+
+    /// Notes that the files of `rollback` stay without an ack, so that nothing restores what it undid of `applied`.
+    pub(super) fn mark_undone(&mut self, applied: &Stack, rollback: &Stack) -> Vec<DiskAction> {
+        let layers = applied.differing_from(rollback);
+        let flags: Vec<_> = layers.into_iter().filter_map(|layer| self.undone_flag(applied, layer)).collect();
+        flags.into_iter().map(DiskAction::RaiseFlag).collect()
+    }
+
+    /// This must come after the local copies have given up the undone versions.
+    pub(super) fn forget_undone(&self) -> Vec<DiskAction> {
+        lower(self.starting_with(UNDONE_PREFIX))
+    }
+
+    fn undone_flag(&self, stack: &Stack, layer: LayerId) -> Option<String> {
+        let channel = self.channel_hashes.get(layer.0)?;
+        let received = stack.get(layer)?;
+        Some(format!("{UNDONE_PREFIX}{channel}.{}.{}", received.version, received.content.digest()))
+    }
+
+    /// The version of each run of `--reload` that was interrupted.
+    fn interrupted_reloads(&self) -> Vec<Version> {
+        self.starting_with(RELOADING_PREFIX).filter_map(|flag| version_of_reload(flag)).collect()
+    }
+
+    /// The version whose reload was interrupted so often that no more reloads are run, if there is one.
+    pub(super) fn abandoned_reload(&self) -> Option<Version> {
+        let interrupted = self.interrupted_reloads();
+        interrupted.first().copied().filter(|_| interrupted.len() >= MOST_INTERRUPTED_RELOADS)
+    }
+
+    /// The flag for the next run of `--reload`. Going back from an interrupted version counts against that version.
+    pub(super) fn next_reload_flag(&self, version: Version) -> String {
+        let interrupted = self.interrupted_reloads();
+        let blamed = interrupted.first().copied().unwrap_or(version);
+        format!("{RELOADING_PREFIX}{blamed}.{}", interrupted.len())
+    }
+
+    /// Forgets the interrupted reloads of every version but `kept`.
+    pub(super) fn forget_reloads(&self, kept: Option<Version>) -> Vec<DiskAction> {
+        let is_of_another = |flag: &&String| version_of_reload(flag).is_some_and(|own| Some(own) != kept);
+        lower(self.starting_with(RELOADING_PREFIX).filter(is_of_another))
+    }
+}
+
+fn lower<'a>(flags: impl Iterator<Item = &'a String>) -> Vec<DiskAction> {
+    flags.cloned().map(DiskAction::LowerFlag).collect()
+}
+
+fn version_of_reload(flag: &str) -> Option<Version> {
+    let (version, _number) = flag.strip_prefix(RELOADING_PREFIX)?.split_once('.')?;
+    version.parse().ok()
+}

@@ -1,0 +1,256 @@
+//! One try at putting some layers' offers into service.
+//!
+//! The steps are: compare, check, stage, raise the unsettled flag, switch, reload, wait for health, save the watch and
+//! the local copies, ack, commit, and lower the flag. Wherever the agent dies, its next start undoes the switch, makes
+//! the directory equal to the local copies, and reloads if the flag is raised. Until the switch, a newer version that
+//! withdraws an offer ends the try.
+//!
+//! If the service already has the offers' files, only its health is asked before the ack.
+
+use deltafan_client::Occasion;
+
+use super::health::AwaitHealth;
+use super::reload::Reload;
+use super::restore::Repair;
+use super::{Next, Task};
+use crate::mirror::actions::{Action, ChannelAction, Command, DiskAction, Failure, FailureKind};
+use crate::mirror::context::Context;
+use crate::mirror::stack::{LayerId, Stack};
+use crate::mirror::watch::{Effect, WatchChange};
+use crate::mirror::way_back::{self, Replaced};
+
+pub(super) struct Install {
+    phase: Phase,
+    /// The layers whose offers are tried.
+    chosen: Vec<LayerId>,
+    /// What was applied when the try began.
+    before: Stack,
+    /// What will be applied if the try succeeds.
+    stack: Stack,
+    /// An operator has asked for this try, so the service is reloaded even if it has the files.
+    is_retry: bool,
+    /// The directory holds nothing that the service has ever accepted.
+    is_first: bool,
+    /// The files stay even if the service refuses them, because a service that has yet to start may need them for that.
+    keeps_refused_files: bool,
+    watch_change: Option<WatchChange>,
+}
+
+enum Phase {
+    Begin,
+    Compared,
+    // The service already has the files.
+    VerifiedUnchanged,
+    AskedHealthUnchanged,
+    AckedUnchanged,
+    // The files are new to the service.
+    Checked,
+    Switched,
+    Reloaded,
+    AskedHealth,
+    Acked,
+    Repaired(Failure),
+}
+
+impl Task for Install {
+    fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
+        match (&self.phase, result) {
+            (Phase::Begin, _) => Ok(self.compare(context)),
+            (Phase::Compared, Ok(())) if self.may_be_in_service(context) => {
+                Ok(self.verify_unchanged(context))
+            }
+            (Phase::Compared, Ok(())) | (Phase::VerifiedUnchanged, Err(_)) => self.check(context),
+
+            (Phase::VerifiedUnchanged, Ok(())) => Ok(self.ask_health_unchanged()),
+            (Phase::AskedHealthUnchanged, Ok(())) => Ok(self.ack(context, Effect::Nothing)),
+            (Phase::AckedUnchanged, Ok(())) => {
+                context.watch.note_ack(self.watch_change.take(), context.now);
+                Ok(Next::Done)
+            }
+
+            (Phase::Checked, Ok(())) => Ok(self.switch(context)),
+            (Phase::Switched, Ok(())) => Ok(self.reload(context)),
+            (Phase::Reloaded, Ok(())) => {
+                self.phase = Phase::AskedHealth;
+                Ok(Next::call(AwaitHealth::after_reload(self.stack.clone())))
+            }
+            (Phase::AskedHealth, Ok(())) => Ok(self.ack(context, Effect::Reloaded)),
+            (Phase::Acked, Ok(())) => {
+                context.watch.note_ack(self.watch_change.take(), context.now);
+                context.actions.attempt([DiskAction::Commit]);
+                context.actions.attempt(context.flags.settle());
+                Ok(Next::Done)
+            }
+
+            // Nothing has been staged, so there is nothing to clean up.
+            (
+                Phase::Compared | Phase::Checked | Phase::AskedHealthUnchanged | Phase::AckedUnchanged,
+                Err(failure),
+            ) => Err(failure),
+            (Phase::Switched, Err(failure)) if failure.kind == FailureKind::Withdrawn => {
+                context.actions.attempt([DiskAction::Commit]);
+                Err(failure)
+            }
+            (Phase::AskedHealth, Err(failure)) if context.watch.is_rollback(&self.before, &self.stack) => {
+                self.keep_rollback(context);
+                Err(Failure { kind: FailureKind::Unwell, ..failure })
+            }
+            (Phase::Switched | Phase::Reloaded | Phase::AskedHealth | Phase::Acked, Err(failure)) => {
+                self.undo(context, failure)
+            }
+            (Phase::Repaired(failure), _) => Err(failure.clone()),
+        }
+    }
+}
+
+impl Install {
+    pub(super) fn new(context: &Context, choice: &[LayerId]) -> Self {
+        let before = context.layers.applied();
+        // Another layer's offer must not bring back a version that was rolled back, so the rollback comes along.
+        let mut chosen = context.flags.undone_layers(&before);
+        chosen.extend(choice);
+        chosen.sort_unstable();
+        chosen.dedup();
+        Self {
+            phase: Phase::Begin,
+            stack: context.layers.with_offers_of(&chosen),
+            is_retry: chosen.iter().any(|id| context.layers[*id].is_retried_by_operator()),
+            chosen,
+            before,
+            is_first: false,
+            keeps_refused_files: false,
+            watch_change: None,
+        }
+    }
+
+    fn compare(&mut self, context: &mut Context) -> Next {
+        self.stop_if_withdrawn(context);
+        context.actions.require([DiskAction::Compare(self.stack.clone())]);
+        self.phase = Phase::Compared;
+        Next::Continue
+    }
+
+    /// A fallback is older than the newest version on purpose, so nothing withdraws it.
+    fn stop_if_withdrawn(&self, context: &mut Context) {
+        for id in &self.chosen {
+            if context.layers[*id].newest_offer().is_some_and(|offer| offer.occasion != Occasion::Fallback) {
+                context.actions.require([Action::Channel(*id, ChannelAction::SkipIfWithdrawn)]);
+            }
+        }
+    }
+
+    /// Whether the directory holds the new files already, and the service has loaded what was applied.
+    fn may_be_in_service(&self, context: &Context) -> bool {
+        context.comparison.is_equal
+            && !self.is_retry
+            && !context.flags.is_unsettled()
+            && context.flags.is_held(&self.before)
+    }
+
+    /// Other content can give the same files, if a higher layer covers the change. But someone may also have put the new
+    /// files there by hand, and then the service has not loaded them.
+    fn verify_unchanged(&mut self, context: &mut Context) -> Next {
+        if self.before.fingerprint() != self.stack.fingerprint() {
+            context.actions.require([DiskAction::Verify(self.before.clone())]);
+        }
+        self.phase = Phase::VerifiedUnchanged;
+        Next::Continue
+    }
+
+    fn ask_health_unchanged(&mut self) -> Next {
+        self.phase = Phase::AskedHealthUnchanged;
+        if self.chosen.is_empty() {
+            // No ack will be sent.
+            return Next::Continue;
+        }
+        Next::call(AwaitHealth::of_present_files(self.stack.clone()))
+    }
+
+    fn check(&mut self, context: &mut Context) -> Result<Next, Failure> {
+        // The interrupted reloads of this version go on counting, unless an operator has asked for a retry.
+        let counted_version = Some(self.stack.version_sum()).filter(|_| !self.is_retry);
+        if counted_version.is_some() && context.flags.abandoned_reload() == counted_version {
+            let reason =
+                "unknown: --reload was begun twice and its end never seen, as if it had rebooted the machine";
+            return Err(Failure::new(FailureKind::Other, reason));
+        }
+        context.actions.require(context.flags.forget_reloads(counted_version));
+        if context.settings.has_check {
+            context.actions.require([Action::Run(Command::Check, self.stack.clone())]);
+        }
+        self.phase = Phase::Checked;
+        Ok(Next::Continue)
+    }
+
+    fn switch(&mut self, context: &mut Context) -> Next {
+        self.is_first = !self.before.has_base()
+            && (context.comparison.is_directory_empty || context.flags.is_unsettled_by_first_files());
+        let unsettle =
+            if self.is_first { context.flags.unsettle_by_first_files() } else { context.flags.unsettle() };
+        context.actions.require([DiskAction::Stage]);
+        // The check and the staging may have taken long, and this is the last moment at which the service has seen nothing.
+        self.stop_if_withdrawn(context);
+        context.actions.require([unsettle, DiskAction::Switch]);
+        self.phase = Phase::Switched;
+        Next::Continue
+    }
+
+    fn reload(&mut self, context: &mut Context) -> Next {
+        // Only the best choice that passes `--check` leaves its files.
+        if self.is_first && !context.has_left_first_files {
+            self.keeps_refused_files = true;
+            context.has_left_first_files = true;
+            context.has_content = true;
+        }
+        self.phase = Phase::Reloaded;
+        Next::call(Reload::new(self.stack.clone()))
+    }
+
+    fn ack(&mut self, context: &mut Context, effect: Effect) -> Next {
+        // Once one layer is acked, its files must stay, whatever becomes of the next layer's ack.
+        if effect == Effect::Reloaded && self.chosen.len() > 1 {
+            context.actions.require([DiskAction::Commit]);
+        }
+        let replaced =
+            Replaced { stack: self.before.clone(), can_return: context.flags.is_held(&self.before) };
+        self.watch_change = context.watch.plan(replaced, &self.stack, effect);
+        if let Some(change) = &self.watch_change {
+            context.actions.require(way_back::save(&context.watch.way_back_after(change), &self.stack));
+        }
+        context.actions.require(context.flags.hold(&self.stack));
+        context.has_content = true;
+        for id in &self.chosen {
+            let ack = self.stack.get(*id).cloned().map(ChannelAction::Ack);
+            context.actions.require(ack.map(|ack| Action::Channel(*id, ack)));
+        }
+        context.actions.attempt(context.flags.forget_undone());
+        self.phase = match effect {
+            Effect::Reloaded => Phase::Acked,
+            Effect::Nothing => Phase::AckedUnchanged,
+        };
+        Next::Continue
+    }
+
+    /// Keeps the files of a rollback although the service is unwell. Only the files that were rolled back could return
+    /// in their place, and the service may just be slow to recover from those.
+    fn keep_rollback(&self, context: &mut Context) {
+        context.watch.note_rollback(&self.before, &self.stack);
+        context.save_watch();
+        context.actions.attempt(context.flags.mark_undone(&self.before, &self.stack));
+        context.actions.attempt([DiskAction::Commit]);
+    }
+
+    fn undo(&mut self, context: &mut Context, failure: Failure) -> Result<Next, Failure> {
+        context.actions.attempt([if self.keeps_refused_files {
+            DiskAction::Commit
+        } else {
+            DiskAction::Undo
+        }]);
+        if self.is_first {
+            // There is no good content for the service to load again.
+            return Err(failure);
+        }
+        self.phase = Phase::Repaired(failure);
+        Ok(Next::call(Repair::default()))
+    }
+}

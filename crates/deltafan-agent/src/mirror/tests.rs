@@ -1,0 +1,449 @@
+//! The mirror's decisions, seen as the actions that it asks for.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use deltafan_client::{Change, Manifest, Occasion, Received};
+use deltafan_core::{Signature, ValueHash};
+
+use super::*;
+
+const BASE: LayerId = LayerId::BASE;
+const OVERLAY: LayerId = LayerId(1);
+
+/// A version with one key.
+fn version(number: u32, value: &'static str) -> Received<Manifest> {
+    Received {
+        version: number.into(),
+        content: Manifest::from_changes([Change::put("key".parse().unwrap(), value)]),
+        sig: Signature::from_bytes([0; 64]),
+        deleted: false,
+    }
+}
+
+/// The versions of a stack, such as `2+1` for version 2 of the base under version 1 of an overlay.
+fn spell(stack: &Stack) -> String {
+    stack.versions().iter().map(ToString::to_string).collect::<Vec<_>>().join("+")
+}
+
+/// An action in a few words. Answers name their layer only if it is an overlay.
+fn describe(action: &Action) -> String {
+    match action {
+        Action::Disk(DiskAction::Compare(stack)) => format!("compare {}", spell(stack)),
+        Action::Disk(DiskAction::RaiseFlag(flag)) => format!("raise {flag}"),
+        Action::Disk(DiskAction::LowerFlag(flag)) => format!("lower {flag}"),
+        Action::Disk(other) => variant_name(other),
+        Action::Run(command, stack) => format!("{} {}", variant_name(command), spell(stack)),
+        Action::Channel(layer, action) => {
+            let words = match action {
+                ChannelAction::Ack(received) => format!("ack {}", received.version),
+                ChannelAction::Nack { received, .. } => format!("nack {}", received.version),
+                ChannelAction::Report(digest) => format!("report {digest}"),
+                other => variant_name(other),
+            };
+            if *layer == BASE { words } else { format!("{words} of the overlay") }
+        }
+        other => variant_name(other),
+    }
+}
+
+/// `SaveWatch(..)` becomes `save watch`.
+fn variant_name(value: &impl std::fmt::Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{value:?}").chars().take_while(char::is_ascii_alphabetic) {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push(' ');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}
+
+/// A mirror with `--check`, `--reload` and `--health`, and just enough of a disk to reply to it.
+struct Bench {
+    mirror: Mirror,
+    now: Instant,
+    settings: Settings,
+    stored: Stored,
+    /// The fingerprint of the stack that the directory holds.
+    directory: ValueHash,
+    compared: ValueHash,
+    before_switch: Option<ValueHash>,
+    flags: BTreeSet<String>,
+    /// The actions that fail, by how their descriptions begin.
+    failing: Vec<(&'static str, FailureKind)>,
+    /// The agent dies in the first action whose description begins like this.
+    dies_in: Option<&'static str>,
+    /// Every action since the last input.
+    log: Vec<String>,
+}
+
+impl Bench {
+    /// An agent that has applied nothing.
+    fn new(layers: usize) -> Self {
+        let health = HealthSettings {
+            interval: Duration::from_secs(1),
+            most_failures: 2,
+            watch_for: Duration::from_secs(30),
+        };
+        let settings = Settings {
+            channels: (0..layers).map(|layer| format!("layer-{layer}").parse().unwrap()).collect(),
+            has_overlays: layers > 1,
+            has_check: true,
+            has_reload: true,
+            health: Some(health),
+            keeps_files_of_deleted_channels: true,
+            is_once: false,
+        };
+        let stored = Stored {
+            applied: (0..layers).map(|_| None).collect(),
+            earlier: vec![Vec::new(); layers],
+            watch: Vec::new(),
+            has_rebooted: false,
+            flags: Vec::new(),
+            has_ever_acked: false,
+        };
+        let now = Instant::now();
+        let empty = stored.applied.fingerprint();
+        let mut bench = Self {
+            mirror: Mirror::new(settings.clone(), stored.clone(), now),
+            now,
+            settings,
+            stored,
+            directory: empty,
+            compared: empty,
+            before_switch: None,
+            flags: BTreeSet::new(),
+            failing: Vec::new(),
+            dies_in: None,
+            log: Vec::new(),
+        };
+        bench.give([]);
+        bench
+    }
+
+    /// An agent whose layers are all at version 1, which has passed its watch.
+    fn at_rest(layers: usize) -> Self {
+        let mut bench = Self::new(layers);
+        bench.give((0..layers).map(|layer| update(LayerId(layer), version(1, "good"))));
+        bench.wait(60);
+        bench
+    }
+
+    fn offer(&mut self, layer: LayerId, number: u32, value: &'static str) {
+        self.give([update(layer, version(number, value))]);
+    }
+
+    fn give(&mut self, inputs: impl IntoIterator<Item = Input>) {
+        self.log.clear();
+        for input in inputs {
+            self.mirror.take_input(input, self.now);
+        }
+        self.run();
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.log.clear();
+        let until = self.now + Duration::from_secs(seconds);
+        while let Some(deadline) = self.mirror.deadline().filter(|deadline| *deadline <= until) {
+            self.now = self.now.max(deadline);
+            self.mirror.take_input(Input::Deadline, self.now);
+            self.run();
+        }
+        self.now = self.now.max(until);
+    }
+
+    fn restart(&mut self) {
+        self.directory = self.before_switch.take().unwrap_or(self.directory);
+        self.stored.flags = self.flags.iter().cloned().collect();
+        self.mirror = Mirror::new(self.settings.clone(), self.stored.clone(), self.now);
+        self.give([]);
+    }
+
+    fn run(&mut self) {
+        while let Some(action) = self.mirror.next_action(self.now) {
+            let description = describe(&action);
+            self.log.push(description.clone());
+            if self.dies_in.take_if(|start| description.starts_with(*start)).is_some() {
+                return;
+            }
+            let reply = match self.failing.iter().find(|(start, _)| description.starts_with(start)) {
+                Some((_, kind)) => Reply::Failed(Failure::new(*kind, description)),
+                None => self.perform(action),
+            };
+            self.mirror.take_reply(reply);
+        }
+    }
+
+    fn perform(&mut self, action: Action) -> Reply {
+        match action {
+            Action::Disk(DiskAction::Compare(stack)) => {
+                self.compared = stack.fingerprint();
+                let is_directory_empty = self.directory == Stack::default().fingerprint();
+                return Reply::Compared(Comparison {
+                    is_equal: self.directory == self.compared,
+                    is_directory_empty,
+                });
+            }
+            Action::Disk(DiskAction::Switch) => {
+                self.before_switch = Some(std::mem::replace(&mut self.directory, self.compared));
+            }
+            Action::Disk(DiskAction::Commit) => self.before_switch = None,
+            Action::Disk(DiskAction::Undo) => {
+                self.directory = self.before_switch.take().unwrap_or(self.directory)
+            }
+            Action::Disk(DiskAction::RaiseFlag(flag)) => _ = self.flags.insert(flag),
+            Action::Disk(DiskAction::LowerFlag(flag)) => _ = self.flags.remove(&flag),
+            Action::Disk(DiskAction::SaveWatch(steps)) => self.stored.watch = steps,
+            Action::Channel(layer, ChannelAction::KeepEarlier(versions)) => {
+                self.stored.earlier[layer.0] = versions
+            }
+            Action::Channel(layer, ChannelAction::TakeBack { restored, .. }) => {
+                self.stored.applied.set(layer, restored)
+            }
+            Action::Channel(layer, ChannelAction::Ack(received)) => {
+                self.stored.applied.set(layer, Some(received));
+                self.stored.has_ever_acked = true;
+            }
+            Action::SleepUntil(at) => self.now = at,
+            Action::Exit(reason) => panic!("the agent exits: {reason}"),
+            _ => {}
+        }
+        Reply::Done
+    }
+
+    fn fail(&mut self, start: &'static str, kind: FailureKind) {
+        self.failing.push((start, kind));
+    }
+
+    fn mend(&mut self) {
+        self.failing.clear();
+    }
+
+    /// What the service and the center have seen since the last input.
+    fn seen(&self) -> Vec<&str> {
+        const VISIBLE: [&str; 7] =
+            ["check", "reload", "ack", "nack", "repeat ack", "take back", "reject applied"];
+        let is_visible = |line: &&str| VISIBLE.iter().any(|start| line.starts_with(start));
+        self.log.iter().map(String::as_str).filter(is_visible).collect()
+    }
+
+    fn holds(&self, values: &[&'static str]) -> bool {
+        let stack: Stack = values.iter().map(|value| Some(version(1, value))).collect();
+        self.directory == stack.fingerprint()
+    }
+}
+
+fn update(layer: LayerId, received: Received<Manifest>) -> Input {
+    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false })
+}
+
+#[test]
+fn an_update_is_acked_only_after_its_check_reload_and_health_and_once_the_way_back_is_stored() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "new");
+    let expected = [
+        "skip if withdrawn",
+        "compare 2",
+        "check 2",
+        "stage",
+        "skip if withdrawn",
+        "raise unsettled",
+        "switch",
+        "raise reloading.2.0",
+        "reload 2",
+        "lower reloading.2.0",
+        "sleep until",
+        "health 2",
+        "keep earlier",
+        "save watch",
+        "ack 2",
+        "commit",
+        "lower unsettled",
+    ];
+    assert_eq!(bench.log, expected);
+}
+
+#[test]
+fn a_version_that_fails_its_check_never_reaches_the_directory() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("check 2", FailureKind::Check);
+    bench.offer(BASE, 2, "bad");
+    assert_eq!(bench.log, ["skip if withdrawn", "compare 2", "check 2", "nack 2"]);
+}
+
+#[test]
+fn after_a_failed_reload_the_old_files_are_reloaded_and_their_rollback_needs_no_reload() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("reload 2", FailureKind::Other);
+    bench.offer(BASE, 2, "bad");
+    assert_eq!(bench.seen(), ["check 2", "reload 2", "reload 1", "nack 2"]);
+    assert!(bench.holds(&["good"]));
+    bench.offer(BASE, 3, "good");
+    assert_eq!(bench.seen(), ["ack 3"]);
+}
+
+#[test]
+fn a_withdrawn_version_gets_no_answer_and_never_reaches_the_service() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("skip if withdrawn", FailureKind::Withdrawn);
+    bench.offer(BASE, 2, "mistake");
+    assert_eq!(bench.log, ["skip if withdrawn"]);
+}
+
+#[test]
+fn a_version_that_changes_no_file_is_rejected_while_the_service_is_unwell_and_acked_once_it_is_well() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("health", FailureKind::Other);
+    bench.offer(BASE, 2, "good");
+    assert_eq!(bench.seen(), ["nack 2"]);
+    bench.mend();
+    bench.wait(5);
+    assert_eq!(bench.seen(), ["ack 2"]);
+}
+
+#[test]
+fn an_ack_is_repeated_only_once_the_service_is_well() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("health", FailureKind::Other);
+    bench.give([Input::Recheck(BASE)]);
+    assert_eq!(bench.log, ["health 1"]);
+    bench.mend();
+    bench.wait(5);
+    assert_eq!(bench.seen(), ["repeat ack"]);
+    assert_eq!(bench.mirror.deadline(), None);
+}
+
+#[test]
+fn a_probe_after_the_watch_rejects_an_unwell_version_and_keeps_its_files() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("health", FailureKind::Other);
+    bench.give([Input::Probe(BASE)]);
+    assert_eq!(bench.seen(), ["reject applied"]);
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn a_version_that_fails_during_its_watch_is_taken_back_even_after_a_restart() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "leak");
+    bench.restart();
+    bench.fail("health 2", FailureKind::Other);
+    bench.wait(9);
+    assert!(bench.seen().is_empty(), "the service gets time to start");
+    bench.wait(9);
+    assert_eq!(bench.seen(), ["take back", "reload 1"]);
+    assert!(bench.holds(&["good"]) && bench.stored.watch.is_empty());
+}
+
+#[test]
+fn the_files_of_a_rollback_stay_while_the_service_is_slow_to_recover() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.fail("health", FailureKind::Other);
+    bench.offer(BASE, 3, "good");
+    assert_eq!(bench.seen(), ["check 3", "reload 3", "nack 3"]);
+    bench.restart();
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn an_overlay_that_fails_is_blamed_alone_and_checked_again_when_the_base_changes() {
+    let mut bench = Bench::at_rest(2);
+    bench.fail("check 2+2", FailureKind::Check);
+    bench.give([update(BASE, version(2, "new")), update(OVERLAY, version(2, "needs more"))]);
+    assert_eq!(
+        bench.seen(),
+        ["check 2+2", "check 2+1", "reload 2+1", "ack 2", "check 2+2", "nack 2 of the overlay"]
+    );
+    bench.offer(BASE, 3, "more");
+    assert_eq!(
+        bench.seen(),
+        ["check 3+1", "reload 3+1", "ack 3", "check 3+2", "reload 3+2", "ack 2 of the overlay"]
+    );
+}
+
+#[test]
+fn a_new_edge_waits_to_hear_of_every_overlay() {
+    let mut bench = Bench::new(2);
+    bench.offer(BASE, 1, "good");
+    assert!(bench.log.is_empty() && !bench.mirror.has_content());
+    bench.give([Input::Unpublished(vec![OVERLAY])]);
+    assert_eq!(bench.seen(), ["check 1+0", "reload 1+0", "ack 1"]);
+    assert!(bench.mirror.has_content() && !bench.mirror.is_outdated());
+}
+
+#[test]
+fn first_files_stay_for_a_service_that_has_yet_to_start() {
+    let mut bench = Bench::new(1);
+    bench.fail("reload", FailureKind::Other);
+    bench.offer(BASE, 1, "good");
+    assert_eq!(bench.seen(), ["check 1", "reload 1", "nack 1"]);
+    assert!(bench.holds(&["good"]) && bench.mirror.has_content());
+}
+
+#[test]
+fn a_version_that_the_disk_has_no_room_for_is_tried_again_ever_more_seldom() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("stage", FailureKind::Disk);
+    bench.offer(BASE, 2, "large");
+    assert_eq!(bench.seen(), ["check 2", "nack 2"]);
+    bench.wait(1 + 2 + 4);
+    assert_eq!(bench.seen(), ["check 2", "nack 2"].repeat(3));
+    bench.mend();
+    bench.wait(8);
+    assert_eq!(bench.seen(), ["check 2", "reload 2", "ack 2"]);
+}
+
+#[test]
+fn an_agent_that_dies_before_its_ack_goes_back_to_the_last_one_and_reloads() {
+    let mut bench = Bench::at_rest(1);
+    bench.dies_in = Some("health 2");
+    bench.offer(BASE, 2, "new");
+    bench.restart();
+    assert_eq!(bench.seen(), ["reload 1"]);
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn a_reload_that_reboots_the_machine_runs_twice_and_no_more() {
+    let mut bench = Bench::at_rest(1);
+    for _ in 0..2 {
+        bench.dies_in = Some("reload 2");
+        bench.offer(BASE, 2, "reboots");
+        bench.restart();
+    }
+    bench.offer(BASE, 2, "reboots");
+    assert_eq!(bench.seen(), ["nack 2"]);
+    bench.offer(BASE, 3, "mended");
+    assert_eq!(bench.seen(), ["check 3", "reload 3", "ack 3"]);
+}
+
+#[test]
+fn an_audit_reports_drift_and_repairs_it() {
+    let mut bench = Bench::at_rest(1);
+    bench.give([Input::Audit(BASE)]);
+    assert_eq!(bench.log[1], format!("report {}", version(1, "good").content.digest()));
+
+    bench.directory = ValueHash::of("changed by hand");
+    bench.fail("verify", FailureKind::Other);
+    bench.give([Input::Audit(BASE)]);
+    assert_eq!(bench.log[1], format!("report {}", "ff".repeat(32)));
+    assert_eq!(bench.seen(), ["reload 1"]);
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn the_deletion_of_a_channel_is_rejected_and_its_files_stay() {
+    let mut bench = Bench::at_rest(1);
+    bench.give([update(BASE, Received { content: Manifest::default(), deleted: true, ..version(2, "") })]);
+    assert_eq!(bench.log, ["nack 2", "drop checked"]);
+}
+
+#[test]
+fn a_mirror_that_is_leaving_begins_no_update() {
+    let mut bench = Bench::at_rest(1);
+    bench.mirror.leave();
+    bench.offer(BASE, 2, "new");
+    assert!(bench.log.is_empty());
+}
