@@ -9,6 +9,7 @@ use super::Stored;
 use super::actions::{Action, ChannelAction, Command, Comparison, DiskAction, Reply};
 use super::disk_retry::DiskRetry;
 use super::flags::Flags;
+use super::interrupted_reloads::StackName;
 use super::layers::{Layers, Retry};
 use super::queue::ActionQueue;
 use super::settings::Settings;
@@ -24,7 +25,14 @@ pub(super) struct Context {
     pub(super) layers: Layers,
     pub(super) flags: Flags,
     pub(super) watch: Watch,
+    /// When to try the offers again that the disk has kept from working.
     pub(super) disk_retry: DiskRetry,
+    /// When to try again to put the directory right, after the disk has refused that.
+    pub(super) repair_retry: DiskRetry,
+    /// A commit or an undo that has failed. Until it is made, the directory may be a mixture, or may yet change.
+    unfinished_switch: Option<DiskAction>,
+    /// The stack that was last tried. An interrupted reload counts against it, even one that goes back from it.
+    pub(super) last_tried: Option<StackName>,
     /// What the last [`DiskAction::Compare`] found.
     pub(super) comparison: Comparison,
     /// Something has happened since the mirror last looked for updates to try.
@@ -41,13 +49,17 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(settings: Settings, stored: Stored, now: Instant) -> Self {
+        let flags = Flags::new(&settings, stored.flags);
         Self {
             now,
             actions: ActionQueue::default(),
             layers: Layers::new(&settings.channels, &stored.applied),
-            flags: Flags::new(&settings, stored.flags),
+            last_tried: StackName::most_interrupted(&flags),
+            flags,
             watch: Watch::new(settings.health.filter(|_| !settings.is_once), now),
             disk_retry: DiskRetry::default(),
+            repair_retry: DiskRetry::default(),
+            unfinished_switch: None,
             comparison: Comparison::default(),
             should_choose: false,
             is_outdated: true,
@@ -62,6 +74,13 @@ impl Context {
     pub(super) fn record(&mut self, action: Action, reply: &Reply) {
         match (action, reply) {
             (_, Reply::Compared(comparison)) => self.comparison = *comparison,
+            (Action::Disk(DiskAction::Commit | DiskAction::Undo), Reply::Done) => {
+                self.unfinished_switch = None
+            }
+            (Action::Disk(end @ (DiskAction::Commit | DiskAction::Undo)), Reply::Failed(_)) => {
+                self.unfinished_switch = Some(end);
+                self.repair_retry.note_failure(self.now);
+            }
             (Action::Disk(DiskAction::RaiseFlag(flag)), Reply::Done) => self.flags.note_raised(flag),
             (Action::Disk(DiskAction::LowerFlag(flag)), Reply::Done) => self.flags.note_lowered(&flag),
             (Action::Channel(id, ChannelAction::Ack(received)), Reply::Done) => self.record_ack(id, received),
@@ -83,6 +102,22 @@ impl Context {
         let version = layer.newest_offer().map(|offer| offer.received.version).unwrap_or_default();
         layer.span.in_scope(|| info!(%version, "skipped, since a newer version has replaced it"));
         layer.forget_offers();
+    }
+
+    /// Repeats a commit or an undo that has failed. This must come before the directory is compared or reloaded.
+    pub(super) fn finish_switch(&mut self) {
+        self.actions.require(self.unfinished_switch.clone());
+    }
+
+    /// Whether the service is known to run the applied versions, which is what a repeated ack says. It may not after a
+    /// failed reload, after a crash between the acks of two layers, or while the files of a rollback wait for their ack.
+    pub(super) fn are_applied_in_service(&self) -> bool {
+        !self.is_outdated && !self.flags.is_unsettled() && self.flags.is_held(&self.layers.applied())
+    }
+
+    /// Whether the directory holds only files that the service has never accepted. Reloading those would mend nothing.
+    pub(super) fn has_only_first_files(&self) -> bool {
+        self.flags.is_unsettled_by_first_files() && self.layers[LayerId::BASE].applied.is_none()
     }
 
     /// Runs `--health` once. Without that flag the service always counts as well.
@@ -121,6 +156,7 @@ impl Context {
         let Some(rejected) = layer.applied.take() else { return };
         layer.span.in_scope(|| warn!(version = %rejected.version, ?reason, "rejected after all"));
         layer.applied.clone_from(&restored);
+        layer.is_left_out = restored.is_none() && !self.is_outdated;
         self.actions
             .attempt([Action::Channel(id, ChannelAction::TakeBack { reason: reason.into(), restored })]);
     }
@@ -138,10 +174,11 @@ impl Context {
 
     /// Sends the acks and reopens the offers that have waited for the service. Call it just after `--health` has passed.
     pub(super) fn release_what_waited(&mut self) {
-        let is_loaded = !self.flags.is_unsettled();
         for id in self.layers.ids() {
+            let is_ack_due = self.layers[id].owes_ack && self.are_applied_in_service();
             let layer = &mut self.layers[id];
-            if std::mem::take(&mut layer.owes_ack) && is_loaded {
+            if is_ack_due {
+                layer.owes_ack = false;
                 self.actions.attempt([Action::Channel(id, ChannelAction::RepeatAck)]);
             }
             if layer.retry == Retry::WhenWell {

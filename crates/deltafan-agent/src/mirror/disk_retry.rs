@@ -1,4 +1,4 @@
-//! When to try an update again that the disk has kept from working. A full disk may clear at any time.
+//! When to try something again that the disk has kept from working. A full disk may clear at any time.
 
 use std::time::{Duration, Instant};
 

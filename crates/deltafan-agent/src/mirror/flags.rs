@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use deltafan_core::{ValueHash, Version};
+use deltafan_core::ValueHash;
 
 use super::actions::DiskAction;
 use super::settings::Settings;
@@ -20,12 +20,6 @@ const UNSETTLED_FIRST: &str = "unsettled-first";
 const MERGED_PREFIX: &str = "merged.";
 /// Followed by an applied version that was rolled back. The directory has the rollback's files, which are not acked yet.
 const UNDONE_PREFIX: &str = "undone.";
-/// Followed by a version and a number. Each run of `--reload` raises one, and lowers it when it ends, so those that are
-/// left count the runs that were interrupted.
-const RELOADING_PREFIX: &str = "reloading.";
-
-/// A `--reload` that reboots the machine must not do so for ever.
-const MOST_INTERRUPTED_RELOADS: usize = 2;
 
 pub(super) struct Flags {
     raised: BTreeSet<String>,
@@ -51,6 +45,10 @@ impl Flags {
         self.raised.remove(flag);
     }
 
+    pub(super) fn is_raised(&self, flag: &str) -> bool {
+        self.raised.contains(flag)
+    }
+
     fn starting_with(&self, prefix: &'static str) -> impl Iterator<Item = &String> {
         self.raised.iter().filter(move |flag| flag.starts_with(prefix))
     }
@@ -72,9 +70,11 @@ impl Flags {
         DiskAction::RaiseFlag(UNSETTLED_FIRST.into())
     }
 
-    pub(super) fn settle(&self) -> Vec<DiskAction> {
-        let raised = [UNSETTLED_FIRST, UNSETTLED].into_iter().filter_map(|flag| self.raised.get(flag));
-        lower(raised)
+    /// Notes that the service has loaded the directory's files. That holds even if the flags cannot be lowered, which only
+    /// makes the next start reload once more.
+    pub(super) fn settle(&mut self) -> Vec<DiskAction> {
+        let raised = [UNSETTLED_FIRST, UNSETTLED].into_iter().filter_map(|flag| self.raised.take(flag));
+        raised.map(DiskAction::LowerFlag).collect()
     }
 
     /// Whether `stack` is what was last committed to the directory, so that it may be restored without a check.
@@ -109,6 +109,8 @@ impl Flags {
     pub(super) fn mark_undone(&mut self, applied: &Stack, rollback: &Stack) -> Vec<DiskAction> {
         let layers = applied.differing_from(rollback);
         let flags: Vec<_> = layers.into_iter().filter_map(|layer| self.undone_flag(applied, layer)).collect();
+        // This process must know even if the disk is too full to take the flags.
+        self.raised.extend(flags.iter().cloned());
         flags.into_iter().map(DiskAction::RaiseFlag).collect()
     }
 
@@ -123,36 +125,12 @@ impl Flags {
         Some(format!("{UNDONE_PREFIX}{channel}.{}.{}", received.version, received.content.digest()))
     }
 
-    /// The version of each run of `--reload` that was interrupted.
-    fn interrupted_reloads(&self) -> Vec<Version> {
-        self.starting_with(RELOADING_PREFIX).filter_map(|flag| version_of_reload(flag)).collect()
-    }
-
-    /// The version whose reload was interrupted so often that no more reloads are run, if there is one.
-    pub(super) fn abandoned_reload(&self) -> Option<Version> {
-        let interrupted = self.interrupted_reloads();
-        interrupted.first().copied().filter(|_| interrupted.len() >= MOST_INTERRUPTED_RELOADS)
-    }
-
-    /// The flag for the next run of `--reload`. Going back from an interrupted version counts against that version.
-    pub(super) fn next_reload_flag(&self, version: Version) -> String {
-        let interrupted = self.interrupted_reloads();
-        let blamed = interrupted.first().copied().unwrap_or(version);
-        format!("{RELOADING_PREFIX}{blamed}.{}", interrupted.len())
-    }
-
-    /// Forgets the interrupted reloads of every version but `kept`.
-    pub(super) fn forget_reloads(&self, kept: Option<Version>) -> Vec<DiskAction> {
-        let is_of_another = |flag: &&String| version_of_reload(flag).is_some_and(|own| Some(own) != kept);
-        lower(self.starting_with(RELOADING_PREFIX).filter(is_of_another))
+    /// The flags that begin with `prefix`, without it.
+    pub(super) fn suffixes_of(&self, prefix: &'static str) -> impl Iterator<Item = &str> {
+        self.raised.iter().filter_map(move |flag| flag.strip_prefix(prefix))
     }
 }
 
 fn lower<'a>(flags: impl Iterator<Item = &'a String>) -> Vec<DiskAction> {
     flags.cloned().map(DiskAction::LowerFlag).collect()
-}
-
-fn version_of_reload(flag: &str) -> Option<Version> {
-    let (version, _number) = flag.strip_prefix(RELOADING_PREFIX)?.split_once('.')?;
-    version.parse().ok()
 }

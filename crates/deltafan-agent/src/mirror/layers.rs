@@ -21,8 +21,10 @@ pub struct Offer {
 pub(super) enum Retry {
     /// The offer has disturbed a working service.
     Never,
-    /// Another layer has changed, or the disk may have recovered.
+    /// Another layer has changed.
     AfterAnyChange,
+    /// The disk may have recovered, or another layer has changed.
+    AfterDiskFailure,
     /// `--health` has passed. The offer was not to blame for its failure.
     WhenWell,
 }
@@ -37,10 +39,12 @@ pub(super) struct Layer {
     /// The offer that was last rejected, until another is answered.
     pub(super) rejected: Option<Offer>,
     pub(super) retry: Retry,
-    /// The ack of the applied version is to be repeated once the service is well.
+    /// The ack of the applied version is to be repeated once the service is well, and has that version's files.
     pub(super) owes_ack: bool,
     /// A relay has said that nothing is published on the channel.
     pub(super) is_unpublished: bool,
+    /// The overlay's only version was taken back, and the service went on without it. It may never be offered again.
+    pub(super) is_left_out: bool,
 }
 
 impl Layer {
@@ -48,13 +52,9 @@ impl Layer {
         self.pending.as_ref().or(self.rejected.as_ref())
     }
 
-    /// Whether the mirror has a version of this layer, or knows that there is none.
+    /// Whether the mirror has a version of this layer, or knows that there is none to wait for.
     pub(super) fn is_known(&self) -> bool {
-        self.applied.is_some() || self.newest_offer().is_some() || self.is_unpublished
-    }
-
-    pub(super) fn waits_for_health(&self) -> bool {
-        self.owes_ack || self.retry == Retry::WhenWell
+        self.applied.is_some() || self.newest_offer().is_some() || self.is_unpublished || self.is_left_out
     }
 
     /// Whether an operator has asked for another try. That is the only time that a relay sends a rejected version again.
@@ -89,6 +89,7 @@ impl Layers {
             retry: Retry::Never,
             owes_ack: false,
             is_unpublished: false,
+            is_left_out: false,
         };
         Self(applied.ids().zip(channels).map(layer).collect())
     }
@@ -108,7 +109,7 @@ impl Layers {
     /// Makes pending again the rejected offers that a change elsewhere may have mended.
     pub(super) fn retry_rejected(&mut self) {
         for layer in &mut self.0 {
-            if layer.retry == Retry::AfterAnyChange {
+            if matches!(layer.retry, Retry::AfterAnyChange | Retry::AfterDiskFailure) {
                 layer.reopen();
             }
         }

@@ -13,7 +13,7 @@
 //! | `tasks/` | The procedures, such as installing a version or going back from one. Start with `install.rs`. |
 //! | `context.rs` | The state that tasks work on, which is made of the parts below. |
 //! | `layers.rs`, `stack.rs` | What each channel has applied, and what it offers. |
-//! | `flags.rs` | What the agent notes on disk, so that it can recover from a crash. |
+//! | `flags.rs`, `interrupted_reloads.rs` | What the agent notes on disk, so that it can recover from a crash. |
 //! | `watch.rs`, `probation.rs`, `streak.rs`, `way_back.rs` | How `--health` watches a version after its ack. |
 //! | `blame.rs` | The order in which to try the updates of several channels. |
 //! | `disk_retry.rs` | When to try again after the disk has failed. |
@@ -24,6 +24,7 @@ mod blame;
 mod context;
 mod disk_retry;
 mod flags;
+mod interrupted_reloads;
 mod layers;
 mod probation;
 mod queue;
@@ -51,7 +52,7 @@ use self::layers::Retry;
 use self::queue::OnFailure;
 pub use self::settings::{HealthSettings, Settings};
 pub use self::stack::{LayerId, Stack};
-use self::tasks::{Audit, Choose, Next, Probe, Recheck, Start, Task, WatchHealth};
+use self::tasks::{Audit, Choose, Next, Probe, Recheck, Repair, Start, Task, WatchHealth};
 pub use self::way_back::WatchStep;
 
 /// What an earlier run of the agent has left on disk.
@@ -224,6 +225,9 @@ impl Mirror {
         if self.health_deadline().is_some_and(|at| at <= now) {
             self.waiting.push_back(Box::new(WatchHealth::default()));
         }
+        if self.context.repair_retry.take_due(now) {
+            self.waiting.push_back(Box::new(Repair::default()));
+        }
         if self.context.disk_retry.take_due(now) {
             self.context.layers.retry_rejected();
         }
@@ -231,13 +235,16 @@ impl Mirror {
 
     /// When an idle mirror needs an [`Input::Deadline`].
     pub fn deadline(&self) -> Option<Instant> {
-        [self.health_deadline(), self.context.disk_retry.deadline()].into_iter().flatten().min()
+        let Context { disk_retry, repair_retry, .. } = &self.context;
+        [self.health_deadline(), disk_retry.deadline(), repair_retry.deadline()].into_iter().flatten().min()
     }
 
     /// When to run `--health` next, if anything depends on its result.
     fn health_deadline(&self) -> Option<Instant> {
         let Context { watch, layers, .. } = &self.context;
-        let is_needed = watch.is_running() || layers.iter().any(|layer| layer.waits_for_health());
+        let is_needed = watch.is_running()
+            || layers.iter().any(|layer| layer.retry == Retry::WhenWell)
+            || (layers.iter().any(|layer| layer.owes_ack) && self.context.are_applied_in_service());
         watch.next_run_at().filter(|_| is_needed)
     }
 

@@ -447,3 +447,151 @@ fn a_mirror_that_is_leaving_begins_no_update() {
     bench.offer(BASE, 2, "new");
     assert!(bench.log.is_empty());
 }
+
+#[test]
+fn a_reload_that_reboots_is_given_up_in_whatever_order_the_layers_come_after_each_reboot() {
+    let mut bench = Bench::at_rest(2);
+    let base = update(BASE, version(2, "reboots"));
+    let both = [base.clone(), update(OVERLAY, version(2, "harmless"))];
+    for _ in 0..2 {
+        bench.dies_in = Some("reload 2");
+        bench.give([base.clone()]);
+        bench.restart();
+        bench.dies_in = Some("reload 2");
+        bench.give(both.clone());
+        bench.restart();
+    }
+    bench.give([base]);
+    assert_eq!(bench.seen(), ["nack 2"]);
+}
+
+#[test]
+fn a_directory_whose_undo_has_failed_is_not_reloaded_until_the_undo_is_made() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("reload 2", FailureKind::Other);
+    bench.fail("undo", FailureKind::Disk);
+    bench.offer(BASE, 2, "bad");
+    bench.give([Input::Probe(BASE)]);
+    assert_eq!(bench.seen(), ["reject applied"]);
+    bench.mend();
+    bench.wait(60);
+    assert_eq!(bench.seen(), ["reload 1"]);
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn a_commit_that_has_failed_is_made_before_the_next_update_is_compared() {
+    let mut bench = Bench::at_rest(1);
+    bench.fail("commit", FailureKind::Disk);
+    bench.offer(BASE, 2, "new");
+    bench.mend();
+    bench.offer(BASE, 3, "newer");
+    assert_eq!(bench.log[..3], ["skip if withdrawn", "commit", "compare 3"]);
+}
+
+#[test]
+fn an_ack_is_not_repeated_while_the_directory_holds_other_files() {
+    let mut bench = Bench::at_rest(2);
+    bench.dies_in = Some("ack 2 of the overlay");
+    bench.give([update(BASE, version(2, "new")), update(OVERLAY, version(2, "new"))]);
+    bench.restart();
+    bench.give([Input::Recheck(BASE), Input::Recheck(OVERLAY), update(OVERLAY, version(2, "new"))]);
+    assert_eq!(bench.seen(), ["check 2+2", "reload 2+2", "ack 2 of the overlay"]);
+    bench.wait(5);
+    assert_eq!(bench.seen(), ["repeat ack"]);
+}
+
+#[test]
+fn the_files_of_a_rollback_stay_though_the_disk_is_too_full_for_its_ack() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.fail("ack", FailureKind::Disk);
+    bench.fail("raise undone", FailureKind::Disk);
+    bench.offer(BASE, 3, "good");
+    bench.give([Input::Audit(BASE), Input::Probe(BASE)]);
+    assert!(bench.holds(&["good"]));
+    bench.mend();
+    bench.wait(5);
+    assert!(bench.seen().contains(&"ack 3"), "{:?}", bench.log);
+}
+
+#[test]
+fn a_rollback_that_comes_with_another_layers_update_is_applied_first_and_what_it_undid_never_returns() {
+    let mut bench = Bench::at_rest(2);
+    bench.offer(OVERLAY, 2, "mistake");
+    bench.give([update(BASE, version(2, "leak")), update(OVERLAY, version(3, "good"))]);
+    bench.fail("health", FailureKind::Other);
+    bench.wait(60);
+    assert_eq!(bench.seen(), ["take back", "reload 1+3"]);
+}
+
+#[test]
+fn an_agent_that_dies_as_it_acks_a_rollback_keeps_the_files_of_the_rollback() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.dies_in = Some("ack 3");
+    bench.offer(BASE, 3, "good");
+    bench.restart();
+    assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn an_agent_that_dies_just_after_saving_its_first_version_reloads_it_and_acks() {
+    let mut bench = Bench::new(1);
+    bench.dies_in = Some("commit");
+    bench.offer(BASE, 1, "good");
+    bench.restart();
+    assert_eq!(bench.seen(), ["reload 1"]);
+    bench.give([Input::Recheck(BASE)]);
+    assert_eq!(bench.seen(), ["repeat ack"]);
+}
+
+#[test]
+fn a_bad_overlay_does_not_end_the_retries_of_a_version_that_the_disk_had_no_room_for() {
+    let mut bench = Bench::at_rest(2);
+    bench.fail("stage", FailureKind::Disk);
+    bench.offer(BASE, 2, "large");
+    bench.mend();
+    bench.fail("check 1+2", FailureKind::Check);
+    bench.fail("check 2+2", FailureKind::Check);
+    bench.offer(OVERLAY, 2, "bad");
+    bench.wait(5);
+    assert!(bench.seen().contains(&"ack 2"), "{:?}", bench.log);
+}
+
+#[test]
+fn an_overlay_that_was_taken_back_is_not_waited_for_when_the_base_is_taken_back_too() {
+    let mut bench = Bench::new(2);
+    bench.give([update(BASE, version(1, "leak")), Input::Unpublished(vec![OVERLAY])]);
+    bench.give([update(OVERLAY, version(1, "good")), Input::Unpublished(Vec::new())]);
+    bench.fail("health", FailureKind::Other);
+    bench.wait(60);
+    assert_eq!(bench.seen(), ["take back of the overlay", "reload 1+0", "take back"]);
+    bench.mend();
+    bench.offer(BASE, 2, "mended");
+    assert_eq!(bench.seen(), ["check 2+0", "reload 2+0", "ack 2"]);
+}
+
+#[test]
+fn an_interrupted_reload_is_counted_whichever_flag_an_earlier_one_has_left() {
+    let mut bench = Bench::at_rest(1);
+    bench.flags.insert("reloading.2.1".into());
+    bench.restart();
+    bench.dies_in = Some("reload 2");
+    bench.offer(BASE, 2, "reboots");
+    bench.restart();
+    bench.offer(BASE, 2, "reboots");
+    assert_eq!(bench.seen(), ["nack 2"]);
+}
+
+#[test]
+fn a_rollback_is_known_for_one_though_the_version_that_it_undoes_was_acked_only_at_the_second_try() {
+    let mut bench = Bench::at_rest(2);
+    bench.fail("ack", FailureKind::Disk);
+    bench.offer(OVERLAY, 2, "mistake");
+    bench.mend();
+    bench.wait(5);
+    bench.fail("health", FailureKind::Other);
+    bench.offer(OVERLAY, 3, "good");
+    assert!(bench.holds(&["good", "good"]));
+}

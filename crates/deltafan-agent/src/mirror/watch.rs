@@ -118,7 +118,7 @@ impl Watch {
             return None;
         }
         let has_content =
-            |replaced: &Replaced| replaced.can_return && replaced.stack.fingerprint() == content;
+            |replaced: &Replaced| replaced.stack.has_base() && replaced.stack.fingerprint() == content;
         let undoes_late_failure = self.has_failed_late && self.previous_content == Some(content);
         self.probation.replaced().position(has_content).or(undoes_late_failure.then_some(0))
     }

@@ -2,7 +2,7 @@
 
 use super::go_back::GoBack;
 use super::health::AwaitHealth;
-use super::reload::Settle;
+use super::restore::Repair;
 use super::{Next, Task};
 use crate::mirror::actions::Failure;
 use crate::mirror::context::Context;
@@ -44,7 +44,7 @@ pub(in crate::mirror) struct Probe {
 
 enum Phase {
     Begin,
-    Settled,
+    Repaired,
     AskedHealth,
     Answered,
 }
@@ -64,10 +64,10 @@ impl Task for Probe {
                 Ok(Next::call(Recheck::new(self.layer)))
             }
             (Phase::Begin, _) => {
-                self.phase = Phase::Settled;
-                Ok(Next::call(Settle::default()))
+                self.phase = Phase::Repaired;
+                Ok(if context.flags.is_unsettled() { Next::call(Repair::default()) } else { Next::Continue })
             }
-            (Phase::Settled, _) => {
+            (Phase::Repaired, _) => {
                 self.phase = Phase::AskedHealth;
                 Ok(Next::call(AwaitHealth::of_present_files(context.layers.applied())))
             }

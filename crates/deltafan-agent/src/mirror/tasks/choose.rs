@@ -42,7 +42,7 @@ impl Task for Choose {
             Err(failure) if failure.kind == FailureKind::Withdrawn => context.should_choose = true,
             Err(failure) if failure.kind == FailureKind::Disk => {
                 for id in &self.candidates.pending {
-                    context.reject(*id, &failure.reason, Retry::AfterAnyChange);
+                    context.reject(*id, &failure.reason, Retry::AfterDiskFailure);
                 }
                 context.disk_retry.note_failure(context.now);
                 context.actions.attempt([DiskAction::DropChecked]);
@@ -61,12 +61,20 @@ impl Task for Choose {
 
 impl Choose {
     fn begin(&mut self, context: &mut Context) -> Next {
+        // An ack may have waited for its files to be in service. With `--health`, the next run of that releases it.
+        if context.settings.health.is_none() {
+            context.release_what_waited();
+        }
         if !has_heard_enough(context) {
             return Next::Done;
         }
         let layers = &context.layers;
+        let pending = layers.ids_where(|layer| layer.pending.is_some());
+        let is_rollback =
+            |id: &LayerId| context.watch.is_rollback(&layers.applied(), &layers.with_offers_of(&[*id]));
         self.candidates = Candidates {
-            pending: layers.ids_where(|layer| layer.pending.is_some()),
+            rollback: if pending.len() > 1 { pending.iter().copied().find(is_rollback) } else { None },
+            pending,
             rejected: layers.ids_where(|layer| layer.pending.is_none() && layer.rejected.is_some()),
             needs_base: layers[LayerId::BASE].applied.is_none(),
             is_outdated: context.is_outdated,
@@ -83,11 +91,13 @@ impl Choose {
             return Next::call(install);
         }
         if let Some(first) = self.failed.first() {
-            context.disk_retry.cancel();
             if self.candidates.needs_base {
                 blame_first_files(context, first);
             } else {
                 self.blame_each_alone(context);
+            }
+            if !context.layers.iter().any(|layer| layer.retry == Retry::AfterDiskFailure) {
+                context.disk_retry.cancel();
             }
         }
         Next::Done

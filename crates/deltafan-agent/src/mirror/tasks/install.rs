@@ -15,6 +15,7 @@ use super::restore::Repair;
 use super::{Next, Task};
 use crate::mirror::actions::{Action, ChannelAction, Command, DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
+use crate::mirror::interrupted_reloads::{self, StackName};
 use crate::mirror::stack::{LayerId, Stack};
 use crate::mirror::watch::{Effect, WatchChange};
 use crate::mirror::way_back::{self, Replaced};
@@ -95,6 +96,11 @@ impl Task for Install {
                 self.keep_rollback(context);
                 Err(Failure { kind: FailureKind::Unwell, ..failure })
             }
+            // The mistake that is being rolled back may be the very thing that has filled the disk.
+            (Phase::Acked, Err(failure)) if context.watch.is_rollback(&self.before, &self.stack) => {
+                self.keep_rollback(context);
+                Err(failure)
+            }
             (Phase::Switched | Phase::Reloaded | Phase::AskedHealth | Phase::Acked, Err(failure)) => {
                 self.undo(context, failure)
             }
@@ -125,6 +131,7 @@ impl Install {
 
     fn compare(&mut self, context: &mut Context) -> Next {
         self.stop_if_withdrawn(context);
+        context.finish_switch();
         context.actions.require([DiskAction::Compare(self.stack.clone())]);
         self.phase = Phase::Compared;
         Next::Continue
@@ -167,14 +174,15 @@ impl Install {
     }
 
     fn check(&mut self, context: &mut Context) -> Result<Next, Failure> {
-        // The interrupted reloads of this version go on counting, unless an operator has asked for a retry.
-        let counted_version = Some(self.stack.version_sum()).filter(|_| !self.is_retry);
-        if counted_version.is_some() && context.flags.abandoned_reload() == counted_version {
+        let name = StackName::of(&self.stack);
+        if self.is_retry {
+            context.actions.require(interrupted_reloads::forget_all(&context.flags));
+        } else if name.is_given_up(&context.flags) {
             let reason =
                 "unknown: --reload was begun twice and its end never seen, as if it had rebooted the machine";
             return Err(Failure::new(FailureKind::Other, reason));
         }
-        context.actions.require(context.flags.forget_reloads(counted_version));
+        context.last_tried = Some(name);
         if context.settings.has_check {
             context.actions.require([Action::Run(Command::Check, self.stack.clone())]);
         }
@@ -207,8 +215,16 @@ impl Install {
     }
 
     fn ack(&mut self, context: &mut Context, effect: Effect) -> Next {
-        // Once one layer is acked, its files must stay, whatever becomes of the next layer's ack.
-        if effect == Effect::Reloaded && self.chosen.len() > 1 {
+        if effect == Effect::Reloaded {
+            context.actions.attempt(interrupted_reloads::forget_all(&context.flags));
+        }
+        // Storing the watch forgets that this is a rollback. So a crash from here on must not bring back what it undid.
+        let is_rollback = effect == Effect::Reloaded && context.watch.is_rollback(&self.before, &self.stack);
+        if is_rollback {
+            context.actions.attempt(context.flags.mark_undone(&self.before, &self.stack));
+        }
+        // Likewise once one layer is acked, its files must stay, whatever becomes of the next layer's ack.
+        if is_rollback || (effect == Effect::Reloaded && self.chosen.len() > 1) {
             context.actions.require([DiskAction::Commit]);
         }
         let replaced =
@@ -231,8 +247,8 @@ impl Install {
         Next::Continue
     }
 
-    /// Keeps the files of a rollback although the service is unwell. Only the files that were rolled back could return
-    /// in their place, and the service may just be slow to recover from those.
+    /// Keeps the files of a rollback that cannot be acked yet. Only the files that were rolled back could return in their
+    /// place, and an unwell service may just be slow to recover from those.
     fn keep_rollback(&self, context: &mut Context) {
         context.watch.note_rollback(&self.before, &self.stack);
         context.save_watch();

@@ -9,8 +9,9 @@
 //! | [`Choose`] | any input has come | `Install` for each choice, until one works |
 //! | `Install` | | `Reload`, `AwaitHealth`, and `Repair` after a failure |
 //! | [`WatchHealth`] | `--health` is due | `GoBack` |
-//! | [`Recheck`], [`Probe`] | an ack is wanted again | `Settle`, `AwaitHealth`, `GoBack` |
+//! | [`Recheck`], [`Probe`] | an ack is wanted again | `Repair`, `AwaitHealth`, `GoBack` |
 //! | [`Audit`] | the center audits | `Repair` |
+//! | [`Repair`] | the disk has refused an earlier repair | `Restore`, `Settle` |
 
 mod answers;
 mod audit;
@@ -26,6 +27,7 @@ pub(super) use self::answers::{Probe, Recheck};
 pub(super) use self::audit::Audit;
 pub(super) use self::choose::Choose;
 pub(super) use self::health::WatchHealth;
+pub(super) use self::restore::Repair;
 pub(super) use self::start::Start;
 use super::actions::Failure;
 use super::context::Context;

@@ -5,6 +5,7 @@ use tracing::warn;
 use super::{Next, Task};
 use crate::mirror::actions::{Action, Command, DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
+use crate::mirror::interrupted_reloads::StackName;
 use crate::mirror::stack::Stack;
 
 /// Runs `--reload` under a flag, so that a run whose end the agent never sees is counted.
@@ -23,11 +24,12 @@ impl Reload {
         if !context.settings.has_reload {
             return Ok(Next::Done);
         }
-        if let Some(version) = context.flags.abandoned_reload() {
+        let blamed = context.last_tried.clone().unwrap_or_else(|| StackName::of(&self.stack));
+        let Some(flag) = blamed.next_flag(&context.flags) else {
+            let version = blamed.versions();
             let reason = format!("--reload is not run, since it was interrupted twice for version {version}");
             return Err(Failure::new(FailureKind::Other, reason));
-        }
-        let flag = context.flags.next_reload_flag(self.stack.version_sum());
+        };
         // A full disk must not keep the service from loading the last good content.
         context.actions.attempt([DiskAction::RaiseFlag(flag.clone())]);
         context.actions.require([Action::Run(Command::Reload, self.stack.clone())]);
@@ -53,6 +55,7 @@ impl Task for Reload {
 pub(super) enum Settle {
     #[default]
     Begin,
+    FinishedSwitch,
     Reloaded,
 }
 
@@ -61,11 +64,16 @@ impl Task for Settle {
         match (&self, result) {
             (Self::Begin, _) if !context.flags.is_unsettled() => {}
             (Self::Begin, _) => {
+                context.finish_switch();
+                *self = Self::FinishedSwitch;
+                return Ok(Next::Continue);
+            }
+            (Self::FinishedSwitch, Ok(())) => {
                 *self = Self::Reloaded;
                 return Ok(Next::call(Reload::new(context.layers.applied())));
             }
             (Self::Reloaded, Ok(())) => context.actions.attempt(context.flags.settle()),
-            (Self::Reloaded, Err(failure)) => {
+            (Self::FinishedSwitch | Self::Reloaded, Err(failure)) => {
                 warn!(reason = ?failure.reason, "the service did not load the last good content");
             }
         }

@@ -4,7 +4,7 @@ use tracing::warn;
 
 use super::reload::Settle;
 use super::{Next, Task};
-use crate::mirror::actions::{DiskAction, Failure};
+use crate::mirror::actions::{DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
 use crate::mirror::stack::Stack;
 
@@ -38,6 +38,7 @@ impl Task for Restore {
         }
         match self.phase {
             RestorePhase::Begin => {
+                context.finish_switch();
                 context.actions.require([DiskAction::Compare(self.stack.clone())]);
                 self.phase = RestorePhase::Compared;
             }
@@ -56,9 +57,10 @@ impl Task for Restore {
     }
 }
 
-/// Brings both the directory and the service back to the applied versions. It only logs a failure.
+/// Brings both the directory and the service back to the applied versions. It only logs a failure, and if the disk was at
+/// fault it is tried again later.
 #[derive(Default)]
-pub(super) enum Repair {
+pub(in crate::mirror) enum Repair {
     #[default]
     Begin,
     Restored,
@@ -67,22 +69,27 @@ pub(super) enum Repair {
 
 impl Task for Repair {
     fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
+        let applied = context.layers.applied();
         match (&self, result) {
             (Self::Begin, _) => {
                 *self = Self::Restored;
-                let applied = context.layers.applied();
-                Ok(if context.flags.is_held(&applied) {
-                    Next::call(Restore::to(applied))
-                } else {
-                    Next::Continue
-                })
+                if context.flags.is_held(&applied) {
+                    return Ok(Next::call(Restore::to(applied)));
+                }
+                // The applied versions were never checked together, so the files that are there have to stay.
+                context.finish_switch();
+                Ok(Next::Continue)
             }
             (Self::Restored, Ok(())) => {
+                context.repair_retry.cancel();
                 *self = Self::Settled;
-                Ok(Next::call(Settle::default()))
+                Ok(if context.has_only_first_files() { Next::Done } else { Next::call(Settle::default()) })
             }
             (Self::Restored, Err(failure)) => {
                 warn!("{}", failure.reason);
+                if failure.kind == FailureKind::Disk {
+                    context.repair_retry.note_failure(context.now);
+                }
                 Ok(Next::Done)
             }
             (Self::Settled, _) => Ok(Next::Done),

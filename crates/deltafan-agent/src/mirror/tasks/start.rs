@@ -90,7 +90,7 @@ impl Task for Start {
                 context.is_outdated = !self.is_held && context.flags.undone_layers(&applied).is_empty();
                 context.has_content = self.has_ever_acked;
                 self.phase = Phase::Settled;
-                let has_good_files = self.has_ever_acked && !context.flags.is_unsettled_by_first_files();
+                let has_good_files = self.has_ever_acked && !context.has_only_first_files();
                 Ok(if has_good_files { Next::call(Settle::default()) } else { Next::Continue })
             }
             Phase::Settled => {
