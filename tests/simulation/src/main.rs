@@ -4,8 +4,9 @@
 //! [`checks`] judges those facts, and uses none of the product's code. A seed decides everything,
 //! so a failure replays from it.
 //!
-//! [`client`] is a smaller world of the same shape, which runs under every seed too.
+//! [`client`] and [`agent`] are smaller worlds of the same shape, which run under every seed too.
 
+mod agent;
 mod checks;
 mod client;
 mod facts;
@@ -53,6 +54,8 @@ enum World {
     Fleet,
     /// One client, among relays that fail
     Client,
+    /// One agent, with its directory and its service
+    Agent,
 }
 
 impl World {
@@ -69,6 +72,11 @@ impl World {
                 findings.violations.extend(client::checks::violations(&journal));
                 findings.landmarks.extend(journal.iter().filter_map(|entry| entry.fact.landmark()));
             }
+            Self::Agent => {
+                let journal = agent::world::run(seed);
+                findings.violations.extend(agent::checks::violations(&journal));
+                findings.landmarks.extend(journal.iter().filter_map(|entry| entry.fact.landmark()));
+            }
         }
     }
 
@@ -77,6 +85,7 @@ impl World {
         match self {
             Self::Fleet => world::run(seed).iter().for_each(|entry| print(entry.at_ms, &entry.fact)),
             Self::Client => client::world::run(seed).iter().for_each(|entry| print(entry.at_ms, &entry.fact)),
+            Self::Agent => agent::world::run(seed).iter().for_each(|entry| print(entry.at_ms, &entry.fact)),
         }
     }
 }

@@ -7,7 +7,7 @@ use deltafan_core::Presence;
 use deltafan_link::{ChannelReport, Down, Transfer, Up};
 
 use crate::{
-    Summary, World, checks, client, name_the_seed_in_panics, run_seeds,
+    Summary, World, agent, checks, client, name_the_seed_in_panics, run_seeds,
     world::{self, Bug},
 };
 
@@ -53,7 +53,9 @@ fn a_thousand_seeds_keep_every_invariant_and_reach_every_kind_of_fault() {
         failures.is_empty(),
         "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
     );
-    for kind in world::fault_names().iter().chain(&OUTCOMES).chain(&client::landmarks()) {
+    for kind in
+        world::fault_names().iter().chain(&OUTCOMES).chain(&client::landmarks()).chain(&agent::LANDMARKS)
+    {
         assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
     }
 }
