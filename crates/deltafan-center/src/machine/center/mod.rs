@@ -81,7 +81,7 @@ impl Center {
         }
         for (name, versions) in mem::take(&mut context.written_early) {
             for version in versions {
-                let task = Task::LateOutcome(version, context.snapshot(&name));
+                let task = Task::LateCounts(version, context.snapshot(&name));
                 // This fails only if the log's queue is full. So many writes will trim the version from
                 // history anyway.
                 _ = self.channels.edit(&name, context, |channel, _| channel.enqueue(task));

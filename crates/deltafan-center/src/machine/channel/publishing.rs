@@ -92,7 +92,7 @@ impl Channel {
         match task {
             Task::Write { writer, write, .. } => drafter.write(writer, write),
             Task::Recover { author, fleet, .. } => drafter.recovery(author, fleet),
-            Task::LateOutcome(version, edges) => Ok(drafter.late_outcome(version, edges)),
+            Task::LateCounts(version, edges) => Ok(drafter.late_counts(version, edges)),
             Task::Unlock { .. } => unlock(&drafter.latest),
             Task::Internal if self.log.is_catching_up() && drafter.is_ledger_loaded => Ok(drafter.catch_up()),
             Task::Internal => match self.log.record().live_rollout().zip(self.gate_decision()) {

@@ -164,11 +164,11 @@ impl Drafter<'_> {
     }
 
     /// Stores how `edges` stood with `version`, if a later version has hidden that.
-    pub(crate) fn late_outcome(&self, version: Version, edges: Snapshot) -> Drafting {
+    pub(crate) fn late_counts(&self, version: Version, edges: Snapshot) -> Drafting {
         let record = &self.latest.state.record;
         let history = &self.latest.committed.history;
-        let stored = history.outcome(version);
-        let rolled_back = stored.is_some_and(|outcome| outcome.rolled_back);
+        let stored = history.final_counts_of(version);
+        let rolled_back = stored.is_some_and(|counts| counts.rolled_back);
         let is_superseded = version < record.position.version && history.summary(version).is_some();
         if !is_superseded
             || record.is_of_messages()
@@ -176,9 +176,9 @@ impl Drafter<'_> {
         {
             return Edit::default().ready();
         }
-        let restored = stored.and_then(|outcome| outcome.restored);
-        outcome(record, version, rolled_back, edges)
-            .map(move |it| Ok(Edit::default().with_outcome(version, VersionCounts { restored, ..it })))
+        let restored = stored.and_then(|counts| counts.restored);
+        final_counts(record, version, rolled_back, edges)
+            .map(move |it| Ok(Edit::default().with_final_counts(version, VersionCounts { restored, ..it })))
     }
 
     /// Makes a new version also store the counts of the one before, if that is rolled back or has failures. A later
@@ -193,10 +193,10 @@ impl Drafter<'_> {
         {
             return drafting;
         }
-        let outcome = outcome(record, version, rolled_back, self.edges.clone());
-        let is_light = drafting.is_light() && outcome.is_light();
+        let counts = final_counts(record, version, rolled_back, self.edges.clone());
+        let is_light = drafting.is_light() && counts.is_light();
         let add = move |edit: Edit| {
-            if edit.makes_a_version() { edit.with_outcome(version, outcome.run_here()) } else { edit }
+            if edit.makes_a_version() { edit.with_final_counts(version, counts.run_here()) } else { edit }
         };
         drafting.map(|drafted| drafted.map(add)).light_if(is_light)
     }
@@ -317,14 +317,19 @@ struct FurtherBack {
 }
 
 /// How the edges stand with `version` as the next one comes.
-fn outcome(record: &Record, version: Version, rolled_back: bool, edges: Snapshot) -> Work<VersionCounts> {
+fn final_counts(
+    record: &Record,
+    version: Version,
+    rolled_back: bool,
+    edges: Snapshot,
+) -> Work<VersionCounts> {
     let target = record.target(version);
     let rollout = record.rollout.clone().filter(|_| target.rolling_out);
     let is_light = edges.is_light_to_count(target);
     let work = Work::new(move || {
-        let outcome = edges.version_counts(target);
-        let reasons = rollout.map_or(outcome.reasons, |rollout| rollout.reasons(&edges));
-        VersionCounts { rolled_back, reasons, ..outcome }
+        let counts = edges.version_counts(target);
+        let reasons = rollout.map_or(counts.reasons, |rollout| rollout.reasons(&edges));
+        VersionCounts { rolled_back, reasons, ..counts }
     });
     work.light_if(is_light)
 }

@@ -64,7 +64,7 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn new(log: &Committed, target: Target, edges: Snapshot) -> Self {
         let is_as_stored = edges.is_of_everyone() && target.messages.is_none();
-        let stored = log.history.outcome(target.version).filter(|_| is_as_stored).cloned();
+        let stored = log.history.final_counts_of(target.version).filter(|_| is_as_stored).cloned();
         Self { channel: log.channel.clone(), target: edges.aim(target), edges, stored }
     }
 

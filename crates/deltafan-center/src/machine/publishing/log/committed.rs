@@ -103,7 +103,7 @@ impl Committed {
         let fleet_may_have_undone_it = version < self.head.record.kept_fleet_at && !is_settled;
         if is_erased
             || fleet_may_have_undone_it
-            || !self.history.knows_fate_of(version, self.head.record.rolled_back_at)
+            || !self.history.knows_if_undone(version, self.head.record.rolled_back_at)
         {
             let message =
                 format!("the center no longer knows what became of version {version} of {}", self.channel);

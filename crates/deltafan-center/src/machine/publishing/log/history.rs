@@ -21,8 +21,8 @@ use crate::store::{Batch, Row, Table};
 const MIN_VERSIONS: usize = 2;
 /// A full history drops one in this many of its versions at once, which makes for fewer, larger deletes.
 const TRIM_FRACTION: usize = 16;
-/// Up to this many outcomes outlive their versions, so that a late wait still learns of a rollback.
-const LINGERING_OUTCOMES: usize = 100;
+/// The final counts of up to this many versions are kept after the versions are dropped, so that a late wait still learns of a rollback.
+const LINGERING_COUNTS: usize = 100;
 /// A new version looks this far back for one with the same author, so that the two can share the name.
 const AUTHOR_LOOKBACK: usize = 8;
 /// No history is this large, and sums of smaller sizes cannot overflow.
@@ -103,9 +103,10 @@ pub(crate) struct History {
     /// Oldest first. The last is the channel's newest version.
     summaries: VecDeque<Summary>,
     kept_bytes: u64,
-    /// Sorted by version.
-    outcomes: VecDeque<(Version, VersionCounts)>,
-    /// What the rollbacks among those outcomes undid.
+    /// How the edges stood with a version when the next one came, sorted by version. Only a version that had failures
+    /// or was rolled back is here.
+    final_counts: VecDeque<(Version, VersionCounts)>,
+    /// What the rollbacks among those versions undid.
     undone: Box<[UndoneVersions]>,
 }
 
@@ -113,8 +114,8 @@ pub(crate) struct History {
 #[derive(Debug, Default)]
 pub(super) struct Trim {
     dropped: Vec<Position>,
-    /// Outcomes below this go too.
-    first_outcome: Version,
+    /// The final counts of the versions below this go too.
+    first_counted: Version,
 }
 
 impl History {
@@ -129,8 +130,8 @@ impl History {
         Ok(row.numbered(version))
     }
 
-    pub(super) fn load_outcome(&mut self, row: &Row) -> Result<(), BadRow> {
-        self.outcomes.push_back((version_of(row)?, rows::decode(&row.value)?));
+    pub(super) fn load_final_counts(&mut self, row: &Row) -> Result<(), BadRow> {
+        self.final_counts.push_back((version_of(row)?, rows::decode(&row.value)?));
         Ok(())
     }
 
@@ -151,9 +152,9 @@ impl History {
         self.summary(version).map(|summary| summary.published_at)
     }
 
-    pub(crate) fn outcome(&self, version: Version) -> Option<&VersionCounts> {
-        let place = self.outcomes.binary_search_by_key(&version, |(own, _)| *own).ok()?;
-        Some(&self.outcomes[place].1)
+    pub(crate) fn final_counts_of(&self, version: Version) -> Option<&VersionCounts> {
+        let place = self.final_counts.binary_search_by_key(&version, |(own, _)| *own).ok()?;
+        self.final_counts.get(place).map(|(_, counts)| counts)
     }
 
     pub(crate) fn is_rolled_back(&self, version: Version) -> bool {
@@ -171,25 +172,22 @@ impl History {
     }
 
     /// Whether it can still tell if `version` was undone. `rolled_back_at` is the version of the newest rollback.
-    pub(super) fn knows_fate_of(&self, version: Version, rolled_back_at: Version) -> bool {
-        let may_have_dropped_outcomes = self.outcomes.len() >= LINGERING_OUTCOMES;
-        let is_covered = self.outcomes.front().is_some_and(|(oldest, _)| *oldest <= version);
-        version >= rolled_back_at
-            || !may_have_dropped_outcomes
-            || is_covered
-            || self.summary(version).is_some()
+    pub(super) fn knows_if_undone(&self, version: Version, rolled_back_at: Version) -> bool {
+        let may_have_dropped_counts = self.final_counts.len() >= LINGERING_COUNTS;
+        let is_covered = self.final_counts.front().is_some_and(|(oldest, _)| *oldest <= version);
+        version >= rolled_back_at || !may_have_dropped_counts || is_covered || self.summary(version).is_some()
     }
 
-    /// Works out what is undone. Call it once all rows are read, and after each change to the outcomes.
+    /// Works out what is undone. Call it once all rows are read, and after each change to the final counts.
     pub(super) fn find_undone(&mut self) {
-        let rolled_back = self.outcomes.iter().filter(|(_, outcome)| outcome.rolled_back);
-        let rollbacks = rolled_back.map(|(replaced, outcome)| {
+        let rolled_back = self.final_counts.iter().filter(|(_, counts)| counts.rolled_back);
+        let rollbacks = rolled_back.map(|(replaced, counts)| {
             // In formats 1 and 2, only the row of the next version says which version the rollback restored.
-            let restored = outcome.restored.or_else(|| self.summaries_above(*replaced).next()?.restored);
+            let restored = counts.restored.or_else(|| self.summaries_above(*replaced).next()?.restored);
             Rollback {
                 restored: restored.unwrap_or(replaced.previous()),
                 replaced: *replaced,
-                ended_a_rollout: outcome.in_waves,
+                ended_a_rollout: counts.in_waves,
             }
         });
         self.undone = undone_by(rollbacks);
@@ -197,7 +195,7 @@ impl History {
 
     /// Whether over half of the edges that were there had failed `version` when the next one came.
     pub(crate) fn was_rejected(&self, version: Version) -> bool {
-        let counts = self.outcome(version).map(|outcome| outcome.counts);
+        let counts = self.final_counts_of(version).map(|stored| stored.counts);
         counts.is_some_and(|counts| counts.failed > counts.acked + counts.pending)
     }
 
@@ -251,10 +249,14 @@ impl History {
             dropped.push(summary.position);
         }
         let Some(last_dropped) = dropped.last() else { return Trim::default() };
-        let lingering =
-            self.outcomes.len().checked_sub(LINGERING_OUTCOMES).map(|place| self.outcomes[place].0);
+        let lingering = self
+            .final_counts
+            .len()
+            .checked_sub(LINGERING_COUNTS)
+            .and_then(|place| self.final_counts.get(place))
+            .map(|(version, _)| *version);
         Trim {
-            first_outcome: lingering.unwrap_or_default().min(last_dropped.version).max(erased_below),
+            first_counted: lingering.unwrap_or_default().min(last_dropped.version).max(erased_below),
             dropped,
         }
     }
@@ -262,7 +264,7 @@ impl History {
     pub(super) fn adopt(
         &mut self,
         added: Vec<Summary>,
-        outcomes: Vec<(Version, VersionCounts)>,
+        final_counts: Vec<(Version, VersionCounts)>,
         trim: &Trim,
     ) {
         for summary in added {
@@ -270,16 +272,16 @@ impl History {
         }
         self.kept_bytes -=
             self.summaries.drain(..trim.dropped.len()).map(|summary| summary.kept_bytes()).sum::<u64>();
-        let has_new_outcomes = !outcomes.is_empty();
-        for (version, outcome) in outcomes {
-            match self.outcomes.binary_search_by_key(&version, |(own, _)| *own) {
-                Ok(place) => self.outcomes[place].1 = outcome,
-                Err(place) => self.outcomes.insert(place, (version, outcome)),
+        let has_new_counts = !final_counts.is_empty();
+        for (version, counts) in final_counts {
+            match self.final_counts.binary_search_by_key(&version, |(own, _)| *own) {
+                Ok(place) => self.final_counts[place] = (version, counts),
+                Err(place) => self.final_counts.insert(place, (version, counts)),
             }
         }
-        let dropped = self.outcomes.partition_point(|(version, _)| *version < trim.first_outcome);
-        self.outcomes.drain(..dropped);
-        if has_new_outcomes || dropped > 0 {
+        let dropped = self.final_counts.partition_point(|(version, _)| *version < trim.first_counted);
+        self.final_counts.drain(..dropped);
+        if has_new_counts || dropped > 0 {
             self.find_undone();
         }
     }
@@ -304,8 +306,8 @@ impl Trim {
         if !record.is_erasing {
             batch.delete_range(Table::History, scope, [], first_kept);
         }
-        if !self.first_outcome.is_zero() {
-            batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_outcome.get()));
+        if !self.first_counted.is_zero() {
+            batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_counted.get()));
         }
         write_fingerprints(&self.dropped, scope, batch);
         let oldest = record.horizons().fingerprinted;

@@ -124,7 +124,7 @@ impl LogLoader {
                 }
                 Ok(())
             }
-            Table::Outcomes => log.committed.history.load_outcome(&row),
+            Table::Outcomes => log.committed.history.load_final_counts(&row),
             Table::Idempotency => log.receipts.load(&row),
             _ if log.committed.head.record.is_erasing => Ok(()),
             // On any other kind of channel nothing would ever remove an expiry, so it would stay due for ever.

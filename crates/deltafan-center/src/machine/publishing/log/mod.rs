@@ -317,8 +317,8 @@ impl Log {
             // Without a rest, a steady flow of messages would be matched by as many versions that delete them.
             self.rests_until = Some(now.after(REST));
         }
-        if let Some((version, outcome)) = &edit.outcome {
-            edit.batch.put(Table::Outcomes, scope, rows::number_key(version.get()), rows::encode(outcome));
+        if let Some((version, counts)) = &edit.final_counts {
+            edit.batch.put(Table::Outcomes, scope, rows::number_key(version.get()), rows::encode(counts));
         }
         if let Some(caller) = pipeline.caller() {
             if let Some(call) = caller.call {
@@ -391,7 +391,7 @@ impl Log {
                 self.expiries.adopt(change);
             }
         }
-        self.committed.history.adopt(group.versions, group.outcomes, &trim);
+        self.committed.history.adopt(group.versions, group.final_counts, &trim);
         self.owed.extend(group.responses);
         if self.record().recovered_at() != before.recovered_at() {
             self.foreign = self.foreign.filter(|foreign| *foreign >= self.record().recovered_at());

@@ -39,8 +39,8 @@ pub(crate) enum Task {
         id: RequestId,
         author: String,
     },
-    /// Stores the outcome of a version that was superseded before the ledger had been read.
-    LateOutcome(Version, Snapshot),
+    /// Stores the counts of a version that was superseded before the ledger had been read.
+    LateCounts(Version, Snapshot),
     /// A write that no caller asked for, such as a gate's decision or the deletion of expired messages.
     Internal,
 }
@@ -62,7 +62,7 @@ impl Task {
                 let actor = Actor { name: author.clone(), id: None };
                 Some(Caller { id: *id, call: None, token: None, actor })
             }
-            Self::LateOutcome(..) | Self::Internal => None,
+            Self::LateCounts(..) | Self::Internal => None,
         }
     }
 }
@@ -85,7 +85,7 @@ pub(super) struct Group {
     pub(super) has_writes: bool,
     pub(super) batch: Batch,
     pub(super) versions: Vec<Summary>,
-    pub(super) outcomes: Vec<(Version, VersionCounts)>,
+    pub(super) final_counts: Vec<(Version, VersionCounts)>,
     pub(super) messages: Vec<MessageChange>,
     pub(super) responses: Vec<Owed>,
 }
@@ -177,7 +177,7 @@ impl Pipeline {
         staged.responses.extend(caller.map(|caller| (caller.id, response)));
         staged.has_writes |= edit.writes_something();
         staged.batch.append(edit.batch);
-        staged.outcomes.extend(edit.outcome);
+        staged.final_counts.extend(edit.final_counts);
         staged.messages.extend(edit.messages);
         if let Some(NewVersion { summary, edition }) = edit.version {
             staged.versions.push(summary);

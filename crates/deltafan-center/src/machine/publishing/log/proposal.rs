@@ -59,7 +59,7 @@ pub(super) struct ContentRows {
 pub(crate) struct Edit {
     pub(super) record: Option<Record>,
     pub(super) version: Option<NewVersion>,
-    pub(super) outcome: Option<(Version, VersionCounts)>,
+    pub(super) final_counts: Option<(Version, VersionCounts)>,
     pub(super) messages: Option<MessageChange>,
     pub(super) batch: Batch,
     /// `None` if the caller is to get the rollout, as it stands once the edit is durable.
@@ -91,18 +91,18 @@ impl Edit {
     }
 
     /// Also stores how the edges stood with `version`.
-    pub(crate) fn with_outcome(self, version: Version, outcome: VersionCounts) -> Self {
+    pub(crate) fn with_final_counts(self, version: Version, counts: VersionCounts) -> Self {
         let restored = self.version.as_ref().and_then(|new| new.summary.restored);
         Self {
-            outcome: Some((version, VersionCounts { restored: restored.or(outcome.restored), ..outcome })),
+            final_counts: Some((version, VersionCounts { restored: restored.or(counts.restored), ..counts })),
             ..self
         }
     }
 
-    /// Has the outcome that it stores say that every version above `base` is undone.
+    /// Notes in the final counts that it stores that every version above `base` is undone.
     pub(crate) fn undoing_all_above(mut self, base: Option<Version>) -> Self {
-        if let Some((_, outcome)) = &mut self.outcome {
-            outcome.restored = base.or(outcome.restored);
+        if let Some((_, counts)) = &mut self.final_counts {
+            counts.restored = base.or(counts.restored);
         }
         self
     }
@@ -284,7 +284,7 @@ impl Proposal {
         let edit = Edit {
             record: Some(Record { position, ..self.record }),
             version: Some(NewVersion { summary: Summary::of(version, &row), edition }),
-            outcome: None,
+            final_counts: None,
             messages: row
                 .numbered(version)
                 .map(|numbered| MessageChange { numbered, expiries: self.expiries }),
