@@ -129,6 +129,10 @@ impl Messages {
                 self.runner.receive(Received::clone(&*update?));
             }
             self.note_connection();
+            // A reply may have come while the application ran the last message.
+            while let Some(Ok(exchange)) = self.time_questions.try_join_next() {
+                self.runner.take_time(exchange.asked_at, exchange.reply, exchange.replied_at);
+            }
             let now = uptime::now();
             match self.runner.next(batching, now) {
                 Next::Run(batch) => return Ok(batch),

@@ -99,6 +99,8 @@ export class CenterClock {
       // The reply to a replaced question still counts if it shows that the time is later than the edge believes.
       if (centerMs !== undefined && (!this.#reading || latestMs(this.#reading) < centerMs)) {
         this.#reading = { centerMs, askedAtMs, askedAtDateMs, repliedAtMs: performance.now() };
+        // The clock may have been set back since, so ask again before any message is given up.
+        if (!this.#question) this.#ask();
       }
       return;
     }

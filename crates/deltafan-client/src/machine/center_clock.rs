@@ -123,6 +123,10 @@ impl CenterClock {
                 && self.reading.is_none_or(|reading| reading.latest_ms(now) < center_ms)
             {
                 self.reading = Some(Reading { center_ms, asked_at, replied_at: now });
+                // The clock may have been set back since, so ask again before any message is given up.
+                if self.question == Question::None {
+                    self.doubt();
+                }
             }
             return;
         }

@@ -369,8 +369,8 @@ fn time_that_was_read_after_a_suspension_settles_nothing_in_between() {
 }
 
 #[test]
-fn late_reply_to_a_replaced_question_counts_only_if_it_shows_a_later_time() {
-    for (first_told_minutes, second_told_minutes) in [(2, 0), (0, 2)] {
+fn late_reply_that_shows_a_later_time_makes_the_edge_ask_again() {
+    for (minutes_really_passed, step) in [(2, "miss 1-1"), (0, "run 1-1")] {
         let mut edge = Edge::new("1");
         let first_asked_at = edge.now;
         assert!(matches!(edge.runner.next(Batching::NONE, first_asked_at), Next::AskTime));
@@ -378,10 +378,10 @@ fn late_reply_to_a_replaced_question_counts_only_if_it_shows_a_later_time() {
         edge.runner.connected();
         assert!(matches!(edge.runner.next(Batching::NONE, edge.now), Next::AskTime));
 
-        let told = |minutes: u64| TimeReply::Told { center_ms: minutes * 60_000 };
-        edge.runner.take_time(edge.now, told(second_told_minutes), edge.now);
-        edge.runner.take_time(first_asked_at, told(first_told_minutes), edge.now);
-        edge.succeeds("miss 1-1");
+        edge.runner.take_time(edge.now, TimeReply::Told { center_ms: 0 }, edge.now);
+        edge.runner.take_time(first_asked_at, TimeReply::Told { center_ms: 2 * 60_000 }, edge.now);
+        edge.began -= Duration::from_secs(60 * minutes_really_passed);
+        edge.succeeds(step);
     }
 }
 

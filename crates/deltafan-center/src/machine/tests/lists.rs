@@ -329,19 +329,35 @@ fn an_id_stays_taken_if_its_pod_returns_while_the_center_looks() {
     assert!(bench.response(question).and_then(Reply::into_body::<bool>).unwrap());
 }
 
-#[test]
-fn after_a_restart_a_pod_that_was_on_two_relays_is_expected_until_both_are_back() {
+/// A restarted center whose one pod was last on both `RELAY` and the relay that this returns.
+fn restarted_with_a_pod_on_two_relays() -> (Bench, usize) {
     let mut bench = fleet_of(Presence::Ephemeral, 1);
     let second = bench.add_relay("us");
     bench.relays[second].presence = Presence::Ephemeral;
     bench.join(second, "e", 1, "");
     bench.pass(seconds(3));
-
     bench.restart();
+    (bench, second)
+}
+
+#[test]
+fn forgetting_one_of_a_pods_two_relays_leaves_it_behind_the_other() {
+    let (mut bench, second) = restarted_with_a_pod_on_two_relays();
+    let relay = Some(format!("relay-{second}").parse().unwrap());
+    bench.ask(Request::forget(ForgetRequest { relay, ..ForgetRequest::default() })).unwrap();
+    bench.put("a", "2");
+    assert_eq!(bench.status_of(2).counts.expected, 1);
+}
+
+#[test]
+fn after_a_restart_a_pod_that_was_on_two_relays_is_expected_until_both_are_back() {
+    let (mut bench, second) = restarted_with_a_pod_on_two_relays();
     bench.relays[second].online.clear();
     bench.connect(second);
     bench.put("a", "2");
     assert_eq!(bench.status_of(2).counts.expected, 1, "the first relay may have it still");
+    let behind: Vec<_> = bench.center.relays(bench.now).iter().map(|relay| relay.edges).collect();
+    assert_eq!(behind, [1, 0]);
 
     bench.relays[RELAY].online.clear();
     bench.connect(RELAY);

@@ -455,6 +455,8 @@ fn erased_values_stay_erased_and_others_stay_in_history() {
     bench.put("a", "2");
     lose(&mut bench, |bench| drop(bench.write(Write::erase(v(2))).unwrap()));
     assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::Diverged);
+    // A list of keys has each value's hash, from which a short value can be guessed.
+    assert_eq!(code(bench.read(Read::keys(Default::default()))), ErrorCode::Diverged);
     recover(&mut bench, Keep::Fleet);
     bench.restart();
     assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::VersionGone);

@@ -70,7 +70,7 @@ impl Read<KeyList> {
     /// Lists keys, with the size and the hash of each value.
     pub fn keys(query: KeysQuery) -> Self {
         let needs =
-            ReadNeeds { ledger: LedgerNeed::NotNeeded, channel: ChannelNeed::Exists, shows_values: false };
+            ReadNeeds { ledger: LedgerNeed::NotNeeded, channel: ChannelNeed::Exists, shows_values: true };
         Self::new(needs, move |channel, _| list_keys(channel.log().durable(), query))
     }
 }

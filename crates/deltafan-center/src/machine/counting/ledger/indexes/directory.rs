@@ -120,10 +120,12 @@ impl Tally {
         let present = |contact| u32::from(matches!(contact, Contact::Online | Contact::Lost));
 
         let old = edge.contacts();
+        let moves_while_lost = before == Contact::Lost && after == Contact::Lost && old.online == 0;
+        let has_moved = old.present == 0 || after == Contact::Online || moves_while_lost;
         let new = Contacts {
             online: old.online + online(after) - online(before),
             present: old.present + present(after) - present(before),
-            relay: if old.present == 0 || after == Contact::Online { relay } else { old.relay },
+            relay: if has_moved { relay } else { old.relay },
         };
         edge.set_contacts(new);
 

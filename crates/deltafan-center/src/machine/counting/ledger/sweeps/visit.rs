@@ -172,10 +172,7 @@ impl Visit {
         match self.purpose {
             Purpose::Depart(relay) => {
                 for &id in ids {
-                    let other_relay = ledger.entries().get(id).and_then(|entry| entry.standing.other_relay);
-                    let may_have_it =
-                        |other: &RelayId| context.sites.contains(*other) && !relays.has_announced_all(*other);
-                    match other_relay.filter(may_have_it) {
+                    match other_relay_that_may_have(id, ledger, relays, context) {
                         Some(other) => ledger.set_contact(id, other, Contact::Lost, indexes, context),
                         None => ledger.set_contact(id, relay, Contact::Offline, indexes, context),
                     }
@@ -193,10 +190,16 @@ impl Visit {
                 removed
             }
             Purpose::ForgetRelay { .. } => {
+                let mut removed = Vec::new();
                 for &id in ids {
-                    self.forgotten += u64::from(ledger.remove(id, Cause::Left, indexes, context));
+                    if let Some(other) = other_relay_that_may_have(id, ledger, relays, context) {
+                        ledger.set_contact(id, other, Contact::Lost, indexes, context);
+                    } else {
+                        self.forgotten += u64::from(ledger.remove(id, Cause::Left, indexes, context));
+                        removed.push(id);
+                    }
                 }
-                ids.to_vec()
+                removed
             }
             Purpose::Erase => {
                 context.log.erased().apply_to_entries(ledger.entries_mut(), ids);
@@ -218,4 +221,15 @@ impl Visit {
             _ => {}
         }
     }
+}
+
+/// The entry's second relay, unless that is forgotten, or is back and has said which edges it has.
+fn other_relay_that_may_have(
+    id: EntryId,
+    ledger: &ChannelLedger,
+    relays: &Relays,
+    context: &ChannelContext,
+) -> Option<RelayId> {
+    let other = ledger.entries().get(id)?.standing.other_relay?;
+    (context.sites.contains(other) && !relays.has_announced_all(other)).then_some(other)
 }
