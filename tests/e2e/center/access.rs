@@ -50,7 +50,7 @@ const FOR_PUBLISHERS: &[&str] = &[
     "abort",
 ];
 
-/// Every call that the center describes, so that a new one is tested without being listed here.
+/// Every call that the center describes, so that none escapes the test. One that no list above names is for admins alone.
 async fn described_calls(fleet: &Fleet) -> Vec<(String, Method, String)> {
     let description = fleet.center.http().get("/openapi.json").await.expect(200).json();
     let mut calls = Vec::new();

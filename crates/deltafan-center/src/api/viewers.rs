@@ -1,6 +1,6 @@
 //! What a viewer does not get: anything against which to test a guess at a value.
 //!
-//! That is every digest and size. On a secret channel it is also all that edges say, since they may quote a value.
+//! That is every digest, and every size in bytes. On a secret channel it is also all that edges say, since they may quote a value.
 
 use std::collections::BTreeMap;
 

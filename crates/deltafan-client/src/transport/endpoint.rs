@@ -32,7 +32,7 @@ pub(crate) struct Relays {
     heartbeat: Option<Duration>,
 }
 
-/// What an edge says of itself in its requests. An observer says none of it.
+/// What tells one edge from another in its requests. An observer has none of it, and gives only its release.
 #[derive(Clone)]
 struct Identity {
     edge: EdgeId,
