@@ -134,6 +134,11 @@ async fn a_client_counts_once_it_sends_the_release_key_back_and_moves_to_a_new_c
     read(&second["releaseKey"]).await.expect(304);
     fleet.status_becomes(OWN_CLUSTER, json!({"acked": 1})).await;
     client_leaves(&fleet, APOLLO).await;
+    assert_eq!(
+        online_count(&fleet, OWN_CLUSTER).await,
+        1,
+        "it has left one channel, and has not merely timed out"
+    );
 }
 
 #[tokio::test]

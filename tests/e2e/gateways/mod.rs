@@ -27,16 +27,20 @@ async fn edges(fleet: &Fleet, channel: &str) -> Vec<Value> {
     serde_json::from_value(list["edges"].take()).unwrap()
 }
 
-/// Waits for the channel's one client to leave it. What it has confirmed stands, so only a new version shows that.
+/// How many of the channel's edges the center takes to be online. Asking publishes nothing.
+async fn online_count(fleet: &Fleet, channel: &str) -> u64 {
+    let request = json!({"changes": [{"key": "later", "value": "1"}]});
+    let dry_run = fleet.api().post(&format!("/v1/channels/{channel}/dry-run"), &request).await;
+    dry_run.expect(200).json()["online"].as_u64().unwrap()
+}
+
+/// Requires that the center hears of the channel's one client leaving it, with no publish to prompt that. What the
+/// client has confirmed stands, and the very next version does not wait for it.
 async fn client_leaves(fleet: &Fleet, channel: &str) {
-    let mut tries = 0;
-    eventually("a new version lists nobody", async || {
-        tries += 1;
-        fleet.put(channel, "later", &tries.to_string()).await;
-        let status = fleet.api().get(&format!("/v1/channels/{channel}/status")).await.expect(200).json();
-        status["offline"] == 1 && status["expected"] == 0
-    })
-    .await;
+    eventually("the client has left the channel", async || online_count(fleet, channel).await == 0).await;
+    fleet.status_becomes(channel, json!({"acked": 1, "expected": 1})).await;
+    let version = fleet.put(channel, "later", "1").await;
+    fleet.status_becomes(channel, json!({"version": version, "offline": 1, "expected": 0})).await;
 }
 
 /// Returns once the relay has `version` of the channel.

@@ -13,17 +13,18 @@ use super::messages::Next;
 
 /// A steady clock is taken to be off by at most one part in this many: 17 s a day.
 const DRIFT_DIVISOR: u32 = 5000;
-/// The center's clock may have been set back, so a message is given up only this soon after a question. A relay that
-/// tells no time may lose the center, so it is relied on only for as long.
+/// How long a relay's reply counts as recent. A message is given up only on a recent reply, because the center's clock
+/// may have been set back since. A relay that tells no time is also relied on only this long, since it may lose the center.
 const RECENT: Duration = Duration::from_secs(10);
+/// The pauses between questions that leave the verdict unknown.
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
 
 /// What came of asking a relay for the center's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeReply {
-    /// In Unix milliseconds.
+    /// The center's time, in Unix milliseconds.
     Told { center_ms: u64 },
-    /// The relay has no such call. But it has the center, which deletes what expires.
+    /// The relay is of release 0.2, which has no such call. But it has the center, which deletes what expires.
     NotOffered,
     /// The relay does not know, or cannot be reached.
     Failed,
@@ -37,6 +38,7 @@ pub(super) enum Verdict {
     Unknown,
 }
 
+/// What the center's clock read at some moment between `asked_at` and `replied_at`.
 #[derive(Clone, Copy, Debug)]
 struct Reading {
     center_ms: u64,
@@ -60,10 +62,14 @@ impl Reading {
     }
 }
 
+/// The state of the edge's question for the time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Question {
+    /// The last question has its reply.
     None,
+    /// A question must be asked before any verdict is given.
     Due,
+    /// The edge waits for the reply to the question that it asked at this time.
     AskedAt(Instant),
 }
 
@@ -95,7 +101,7 @@ impl CenterClock {
         self.pauses = PAUSES;
     }
 
-    /// Whether to ask now. The question then counts as asked.
+    /// Returns whether to ask now. The question then counts as asked.
     pub(super) fn take_question(&mut self, now: Instant) -> bool {
         let is_due = self.question == Question::Due;
         if is_due {
@@ -106,16 +112,19 @@ impl CenterClock {
 
     /// What to do after [`Verdict::Unknown`].
     pub(super) fn seek_time(&mut self, now: Instant) -> Next {
-        match (self.question, self.last_reply) {
-            (Question::AskedAt(_), _) => Next::Wait(None),
-            (_, Some(last)) if now < last.ask_again_at => Next::Wait(Some(last.ask_again_at)),
-            _ => {
-                self.question = Question::AskedAt(now);
-                Next::AskTime
-            }
+        if matches!(self.question, Question::AskedAt(_)) {
+            return Next::Wait(None);
         }
+        if let Some(last) = self.last_reply
+            && now < last.ask_again_at
+        {
+            return Next::Wait(Some(last.ask_again_at));
+        }
+        self.question = Question::AskedAt(now);
+        Next::AskTime
     }
 
+    /// Takes the reply to the question that was asked at `asked_at`.
     pub(super) fn take_reply(&mut self, asked_at: Instant, reply: TimeReply, now: Instant, random: &mut Rng) {
         if self.question != Question::AskedAt(asked_at) {
             // The reply to a replaced question still counts if it shows that the time is later than the edge believes.
@@ -139,9 +148,11 @@ impl CenterClock {
         self.last_reply = Some(LastReply { reply, at: now, ask_again_at });
     }
 
-    /// Of a message that expires at `expiry_ms`.
+    /// The verdict on a message that expires at `expiry_ms`.
     pub(super) fn verdict(&self, expiry_ms: u64, now: Instant) -> Verdict {
-        let (Question::None, Some(last)) = (self.question, self.last_reply) else { return Verdict::Unknown };
+        let Some(last) = self.last_reply.filter(|_| self.question == Question::None) else {
+            return Verdict::Unknown;
+        };
         let is_recent = now.saturating_duration_since(last.at) <= RECENT;
         match self.reading {
             Some(reading) if reading.latest_ms(now) < expiry_ms => Verdict::Live,
