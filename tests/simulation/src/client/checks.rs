@@ -109,9 +109,8 @@ fn never_stops_trying(journal: &[Entry]) -> Result<(), String> {
                 allowed_ms = LONGEST_PAUSE_MS;
             }
             Fact::Disconnected => idle_since_ms = Some(*at_ms),
-            Fact::Trading { .. } => idle_since_ms = idle_since_ms.map(|_| *at_ms),
-            // An edge cannot enrol while it cannot store its secret.
-            Fact::DiskFilled | Fact::Crashed => idle_since_ms = None,
+            Fact::Trading { .. } | Fact::SecretNotStored => idle_since_ms = idle_since_ms.map(|_| *at_ms),
+            Fact::Crashed => idle_since_ms = None,
             Fact::Connecting { .. } => {
                 idle_since_ms = None;
                 allowed_ms = LONGEST_PAUSE_MS;

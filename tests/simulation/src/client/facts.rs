@@ -73,6 +73,8 @@ pub(crate) enum Fact {
         kind: Request,
         token: TokenId,
     },
+    /// The client could not store its secret, and so could not begin a trade.
+    SecretNotStored,
     /// The client has asked for a token in place of this one.
     Trading {
         token: TokenId,

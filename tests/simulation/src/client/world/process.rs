@@ -236,6 +236,9 @@ impl World {
     fn make_secret(&mut self, tokens: StoredTokens) {
         let secret = format!("secret-{}", self.next_serial());
         let stored = self.store(StoredTokens { secret: Some(secret.clone()), ..tokens });
+        if stored.is_err() {
+            self.note(Fact::SecretNotStored);
+        }
         self.tell_driver(Input::SecretMade(stored.map(|()| secret)));
     }
 
