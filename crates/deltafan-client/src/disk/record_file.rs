@@ -18,10 +18,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use crate::Error;
+use crate::error::Error;
 
-/// A record's length and its SHA-256.
-const FRAME_HEAD_BYTES: usize = 8 + 32;
+/// Refuses to write through a symbolic link.
+const NO_FOLLOW: i32 = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
+const LENGTH_BYTES: usize = size_of::<u64>();
+const CHECKSUM_BYTES: usize = 32;
+/// A *frame* is a record's MessagePack, after a head with its length and its SHA-256.
+const FRAME_HEAD_BYTES: usize = LENGTH_BYTES + CHECKSUM_BYTES;
 
 /// One state file. It is public only for the agent, and is no part of the stable API.
 #[derive(Clone, Debug)]
@@ -32,6 +36,7 @@ pub struct RecordFile {
     format: u32,
 }
 
+/// What a file holds.
 pub(crate) enum Found<Record> {
     Missing,
     Damaged,
@@ -60,7 +65,7 @@ impl RecordFile {
             Some((format, _)) if format > self.format => {
                 return Err(Error::NewerFormat { path: self.path.clone(), format });
             }
-            Some((format @ 1.., body)) => decode(body, format == self.format),
+            Some((format @ 1.., body)) => self.decode(body, format),
             _ => None,
         };
         Ok(records.unwrap_or_else(|| self.damaged()))
@@ -73,6 +78,7 @@ impl RecordFile {
         })
     }
 
+    /// Logs that the file is damaged, and gives the finding that says so.
     pub(crate) fn damaged<Record>(&self) -> Found<Record> {
         tracing::warn!("{} is damaged; starting afresh without it", self.path.display());
         Found::Damaged
@@ -87,7 +93,7 @@ impl RecordFile {
             let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
             // A snapshot may be large, so it is not gathered in memory, and its lengths are filled in afterwards.
             let title = self.title();
-            file.write_all(&[title.as_bytes(), &[0; 8 + FRAME_HEAD_BYTES]].concat())?;
+            file.write_all(&[title.as_bytes(), &[0; LENGTH_BYTES + FRAME_HEAD_BYTES]].concat())?;
             let mut payload = BufWriter::new(Checksummed { file: &file, sha256: Sha256::new(), bytes: 0 });
             rmp_serde::encode::write(&mut payload, record).map_err(cause_of)?;
             let Checksummed { sha256, bytes, .. } = payload.into_inner()?;
@@ -96,7 +102,9 @@ impl RecordFile {
             file.write_all_at(&heads, title.len() as u64)?;
             file.sync_all()?;
             fs::rename(&draft, &self.path)?;
-            File::open(std::path::absolute(&self.path)?.parent().unwrap_or(Path::new("/")))?.sync_all()?;
+            // The new name outlasts a power cut only once the directory is synced.
+            let path = std::path::absolute(&self.path)?;
+            File::open(path.parent().unwrap_or(Path::new("/")))?.sync_all()?;
             Ok(frame_bytes)
         };
         write().map_err(|cause| self.failed(cause))
@@ -105,14 +113,14 @@ impl RecordFile {
     /// As [`Self::replace`], but in place and without a sync, so that a power cut may leave the file damaged.
     pub(crate) fn overwrite(&self, record: &impl Serialize) -> Result<(), Error> {
         let write = || {
-            let (frame, flags) = (encode(record)?, rustix::fs::OFlags::NOFOLLOW.bits().cast_signed());
-            // Truncating would make ext4 flush the file.
+            let frame = encode(record)?;
+            // The file is not truncated, since that would make ext4 flush it.
             let file = OpenOptions::new()
                 .write(true)
                 .create(true)
                 .truncate(false)
                 .mode(0o600)
-                .custom_flags(flags)
+                .custom_flags(NO_FOLLOW)
                 .open(&self.path)?;
             file.write_all_at(
                 &[self.title().as_bytes(), &(frame.len() as u64).to_be_bytes(), &frame].concat(),
@@ -134,9 +142,8 @@ impl RecordFile {
         let write = || {
             let frame = encode(record)?;
             let title_bytes = self.title().len() as u64;
-            let flags = rustix::fs::OFlags::NOFOLLOW.bits().cast_signed();
-            let file = OpenOptions::new().write(true).custom_flags(flags).open(&self.path)?;
-            file.write_all_at(&frame, title_bytes + 8 + committed_bytes)?;
+            let file = OpenOptions::new().write(true).custom_flags(NO_FOLLOW).open(&self.path)?;
+            file.write_all_at(&frame, title_bytes + LENGTH_BYTES as u64 + committed_bytes)?;
             file.sync_data()?;
             let committed_bytes = committed_bytes + frame.len() as u64;
             file.write_all_at(&committed_bytes.to_be_bytes(), title_bytes)?;
@@ -150,10 +157,30 @@ impl RecordFile {
         format!("deltafan {} {}\n", self.kind, self.format)
     }
 
+    /// Gives the format that the first line names, and what follows that line.
     fn split_title<'a>(&self, bytes: &'a [u8]) -> Option<(u32, &'a [u8])> {
         let rest = bytes.strip_prefix(format!("deltafan {} ", self.kind).as_bytes())?;
         let end = rest.iter().position(|byte| *byte == b'\n')?;
         Some((str::from_utf8(&rest[..end]).ok()?.parse().ok()?, &rest[end + 1..]))
+    }
+
+    /// Reads what follows the first line of a file of this format. Gives `None` if it is damaged.
+    fn decode<Record: DeserializeOwned>(&self, body: &[u8], format: u32) -> Option<Found<Record>> {
+        let (committed_bytes, rest) = split_length(body)?;
+        let mut frames = rest.get(..committed_bytes).filter(|frames| !frames.is_empty())?;
+        let mut records = Vec::new();
+        while !frames.is_empty() {
+            let (length, rest) = split_length(frames)?;
+            let (checksum, rest) = rest.split_first_chunk::<CHECKSUM_BYTES>()?;
+            let (payload, rest) = rest.split_at_checked(length)?;
+            if Sha256::digest(payload)[..] != checksum[..] {
+                return None;
+            }
+            records.push(rmp_serde::from_slice(payload).ok()?);
+            frames = rest;
+        }
+        let may_append = format == self.format;
+        Some(Found::Records { records, committed_bytes: may_append.then_some(committed_bytes as u64) })
     }
 
     pub(super) fn failed(&self, cause: io::Error) -> Error {
@@ -161,6 +188,7 @@ impl RecordFile {
     }
 }
 
+/// Writes to a file, and keeps the checksum and the count of what it has written.
 struct Checksummed<'a> {
     file: &'a File,
     sha256: Sha256,
@@ -188,28 +216,13 @@ fn cause_of(error: rmp_serde::encode::Error) -> io::Error {
     }
 }
 
+/// Makes a record's frame.
 fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
     let payload = rmp_serde::to_vec(record).map_err(io::Error::other)?;
     Ok([&(payload.len() as u64).to_be_bytes()[..], &Sha256::digest(&payload), &payload].concat())
 }
 
-fn decode<Record: DeserializeOwned>(body: &[u8], is_present_format: bool) -> Option<Found<Record>> {
-    let (committed_bytes, rest) = split_length(body)?;
-    let mut frames = rest.get(..committed_bytes).filter(|frames| !frames.is_empty())?;
-    let mut records = Vec::new();
-    while !frames.is_empty() {
-        let (length, rest) = split_length(frames)?;
-        let (checksum, rest) = rest.split_first_chunk::<32>()?;
-        let (payload, rest) = rest.split_at_checked(length)?;
-        if Sha256::digest(payload)[..] != checksum[..] {
-            return None;
-        }
-        records.push(rmp_serde::from_slice(payload).ok()?);
-        frames = rest;
-    }
-    Some(Found::Records { records, committed_bytes: is_present_format.then_some(committed_bytes as u64) })
-}
-
+/// Gives the length that `bytes` begins with, and what follows it.
 fn split_length(bytes: &[u8]) -> Option<(usize, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     Some((u64::from_be_bytes(*length).try_into().ok()?, rest))
@@ -219,17 +232,18 @@ fn split_length(bytes: &[u8]) -> Option<(usize, &[u8])> {
 mod tests {
     use super::*;
 
-    fn two_records() -> (tempfile::TempDir, RecordFile, Vec<u8>) {
-        let dir = tempfile::tempdir().unwrap();
-        let file = RecordFile::new(dir.path().join("file"), "test");
+    /// Writes a file with two records, and gives it with its bytes.
+    fn two_records(dir: &Path) -> (RecordFile, Vec<u8>) {
+        let file = RecordFile::new(dir.join("file"), "test");
         file.append(&"two", file.replace(&"one").unwrap()).unwrap();
         let bytes = fs::read(&file.path).unwrap();
-        (dir, file, bytes)
+        (file, bytes)
     }
 
     #[test]
     fn every_cut_and_every_changed_byte_is_noticed() {
-        let (_dir, file, bytes) = two_records();
+        let dir = tempfile::tempdir().unwrap();
+        let (file, bytes) = two_records(dir.path());
         for at in 0..bytes.len() {
             let mut changed = bytes.clone();
             changed[at] ^= 0x80;
@@ -242,7 +256,8 @@ mod tests {
 
     #[test]
     fn append_that_a_crash_interrupted_is_ignored() {
-        let (_dir, file, bytes) = two_records();
+        let dir = tempfile::tempdir().unwrap();
+        let (file, bytes) = two_records(dir.path());
         fs::write(&file.path, [&bytes[..], &encode(&"three").unwrap()[..20]].concat()).unwrap();
         assert!(
             matches!(file.read::<String>(), Ok(Found::Records { records, .. }) if records == ["one", "two"])
