@@ -62,10 +62,11 @@ fn introduction(command: &Command) -> Vec<String> {
 /// Turns the text around a command's flags into blocks. Indented lines become code, and the rest prose.
 fn free_text(text: &StyledStr) -> Vec<String> {
     let text = text.to_string();
-    let lines: Vec<&str> = text.lines().filter(|line| !line.is_empty()).collect();
+    let lines: Vec<&str> = text.lines().collect();
     let is_code = |line: &str| line.starts_with(INDENT);
     let mut blocks = Vec::new();
-    for run in lines.chunk_by(|line, next| is_code(line) == is_code(next)) {
+    let paragraphs = lines.split(|line| line.is_empty());
+    for run in paragraphs.flat_map(|lines| lines.chunk_by(|line, next| is_code(line) == is_code(next))) {
         if is_code(run[0]) {
             let code: Vec<&str> = run.iter().map(|line| &line[INDENT.len()..]).collect();
             blocks.push(format!("```text\n{}\n```", code.join("\n")));
