@@ -114,9 +114,15 @@ impl Flags {
         flags.into_iter().map(DiskAction::RaiseFlag).collect()
     }
 
-    /// This must come after the local copies have given up the undone versions.
-    pub(super) fn forget_undone(&self) -> Vec<DiskAction> {
-        lower(self.starting_with(UNDONE_PREFIX))
+    /// This must come after the `acked` layers' local copies are saved. Any other layer keeps its flags, because its copy
+    /// may still have an undone version if taking that back could not be saved.
+    pub(super) fn forget_undone(&self, acked: &[LayerId]) -> Vec<DiskAction> {
+        let is_kept = |flag: &str| {
+            let mut others =
+                self.channel_hashes.iter().enumerate().filter(|(place, _)| !acked.contains(&LayerId(*place)));
+            others.any(|(_, channel)| flag.starts_with(&format!("{UNDONE_PREFIX}{channel}.")))
+        };
+        lower(self.starting_with(UNDONE_PREFIX).filter(|flag| !is_kept(flag)))
     }
 
     fn undone_flag(&self, stack: &Stack, layer: LayerId) -> Option<String> {

@@ -595,3 +595,16 @@ fn a_rollback_is_known_for_one_though_the_version_that_it_undoes_was_acked_only_
     bench.offer(OVERLAY, 3, "good");
     assert!(bench.holds(&["good", "good"]));
 }
+
+#[test]
+fn a_version_that_was_rolled_back_does_not_return_at_a_start_though_taking_it_back_was_never_saved() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.fail("health", FailureKind::Other);
+    bench.fail("take back", FailureKind::Disk);
+    bench.offer(BASE, 3, "good");
+    bench.wait(10);
+    assert_eq!(bench.seen().first(), Some(&"take back"));
+    bench.restart();
+    assert!(bench.holds(&["good"]));
+}

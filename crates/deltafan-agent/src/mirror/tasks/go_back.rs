@@ -38,7 +38,6 @@ impl GoBack {
             let restored = self.earlier.get(id).filter(|_| self.can_return).cloned();
             context.take_back(id, &self.reason, restored);
         }
-        context.actions.attempt(context.flags.forget_undone());
         context.save_watch();
         if context.layers.applied().has_base() {
             self.phase = Phase::Settled;

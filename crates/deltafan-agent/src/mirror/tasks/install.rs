@@ -239,7 +239,7 @@ impl Install {
             let ack = self.stack.get(*id).cloned().map(ChannelAction::Ack);
             context.actions.require(ack.map(|ack| Action::Channel(*id, ack)));
         }
-        context.actions.attempt(context.flags.forget_undone());
+        context.actions.attempt(context.flags.forget_undone(&self.chosen));
         self.phase = match effect {
             Effect::Reloaded => Phase::Acked,
             Effect::Nothing => Phase::AckedUnchanged,
