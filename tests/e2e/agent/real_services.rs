@@ -69,6 +69,13 @@ async fn nginx_serves_a_good_configuration_and_survives_a_broken_one() {
 
     push("location / { return 200 one; }").await.ok();
     serves("one").await;
+    // After a reload, nginx lets its old worker take connections beside the new one for another 100 ms.
+    let master = std::fs::read_to_string(nginx.dir().join("nginx.pid")).unwrap().trim().to_owned();
+    eventually("the old worker has gone", async || {
+        let workers = std::fs::read_to_string(format!("/proc/{master}/task/{master}/children")).unwrap();
+        workers.split_whitespace().count() == 1
+    })
+    .await;
 
     push("location / { retrun 200 two; }").await.exits(3).says("unknown directive").says("retrun");
     assert_eq!(nginx.http().get("/").await.text(), "one");
