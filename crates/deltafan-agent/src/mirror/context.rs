@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use deltafan_client::{Manifest, Received};
+use deltafan_client::{Manifest, Occasion, Received};
 use tracing::{info, warn};
 
 use super::Stored;
@@ -139,6 +139,9 @@ impl Context {
         let Some(offer) = layer.pending.take() else { return };
         layer.span.in_scope(|| warn!(version = %offer.received.version, ?reason, "rejected"));
         let nack = ChannelAction::Nack { received: offer.received.clone(), reason: reason.into() };
+        if offer.occasion != Occasion::Fallback {
+            layer.has_newest_failed_on_disk = retry == Retry::AfterDiskFailure;
+        }
         layer.rejected = Some(offer);
         layer.retry = retry;
         self.actions.attempt([Action::Channel(id, nack)]);

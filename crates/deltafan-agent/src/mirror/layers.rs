@@ -45,6 +45,8 @@ pub(super) struct Layer {
     pub(super) is_unpublished: bool,
     /// The overlay's only version was taken back, and the service went on without it. It may never be offered again.
     pub(super) is_left_out: bool,
+    /// The newest version was last rejected only because the disk failed, though a fallback may have been tried since.
+    pub(super) has_newest_failed_on_disk: bool,
 }
 
 impl Layer {
@@ -90,6 +92,7 @@ impl Layers {
             owes_ack: false,
             is_unpublished: false,
             is_left_out: false,
+            has_newest_failed_on_disk: false,
         };
         Self(applied.ids().zip(channels).map(layer).collect())
     }

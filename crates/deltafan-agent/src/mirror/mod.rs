@@ -165,6 +165,7 @@ impl Mirror {
         // An overlay that has failed on a working service would only disturb that service again.
         let is_left_out = layer != LayerId::BASE
             && self.context.layers[layer].applied.is_none()
+            && !self.context.layers[layer].has_newest_failed_on_disk
             && !self.context.is_outdated;
         !self.context.settings.is_once && !is_left_out
     }

@@ -608,3 +608,16 @@ fn a_version_that_was_rolled_back_does_not_return_at_a_start_though_taking_it_ba
     bench.restart();
     assert!(bench.holds(&["good"]));
 }
+
+#[test]
+fn an_overlay_that_is_left_out_is_offered_again_only_if_the_disk_was_at_fault() {
+    let mut bench = Bench::new(2);
+    bench.give([update(BASE, version(1, "good")), Input::Unpublished(vec![OVERLAY])]);
+    bench.fail("stage", FailureKind::Disk);
+    bench.offer(OVERLAY, 1, "large");
+    assert!(bench.mirror.wants(OVERLAY, Occasion::Repeated));
+    bench.mend();
+    bench.fail("reload 1+2", FailureKind::Other);
+    bench.offer(OVERLAY, 2, "bad");
+    assert!(!bench.mirror.wants(OVERLAY, Occasion::Repeated));
+}

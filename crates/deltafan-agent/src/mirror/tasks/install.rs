@@ -221,7 +221,7 @@ impl Install {
         // Storing the watch forgets that this is a rollback. So a crash from here on must not bring back what it undid.
         let is_rollback = effect == Effect::Reloaded && context.watch.is_rollback(&self.before, &self.stack);
         if is_rollback {
-            context.actions.attempt(context.flags.mark_undone(&self.before, &self.stack));
+            context.actions.require(context.flags.mark_undone(&self.before, &self.stack));
         }
         // Likewise once one layer is acked, its files must stay, whatever becomes of the next layer's ack.
         if is_rollback || (effect == Effect::Reloaded && self.chosen.len() > 1) {

@@ -26,6 +26,7 @@ pub(super) struct Subscription {
     /// The version that was last nacked, unless it has been acked since.
     nacked: u32,
     skips_in_a_row: u32,
+    was_fallback_last: bool,
 
     // What waits for the mirror.
     has_audit: bool,
@@ -136,7 +137,9 @@ impl World {
             return Some(Input::Recheck(id));
         }
         subscription.second_chance_at_ms.take_if(|at_ms| *at_ms <= self.now_ms)?;
-        let may_fall_back = subscription.applied == 0 && self.random.bool();
+        // The fallback and the newest version take turns.
+        let may_fall_back = subscription.applied == 0 && !subscription.was_fallback_last;
+        subscription.was_fallback_last = may_fall_back;
         match self.publisher.fallback_for(layer, newest).filter(|_| may_fall_back) {
             Some(fallback) => self.offer(layer, fallback, Occasion::Fallback),
             None if self.passes_over(layer, newest) || !mirror.wants(id, Occasion::Repeated) => None,
