@@ -621,3 +621,15 @@ fn an_overlay_that_is_left_out_is_offered_again_only_if_the_disk_was_at_fault() 
     bench.offer(OVERLAY, 2, "bad");
     assert!(!bench.mirror.wants(OVERLAY, Occasion::Repeated));
 }
+
+#[test]
+fn a_version_is_watched_though_the_ack_of_the_layer_that_came_with_it_could_not_be_saved() {
+    let mut bench = Bench::at_rest(2);
+    bench.fail("ack 2 of the overlay", FailureKind::Disk);
+    bench.give([update(BASE, version(2, "leak")), update(OVERLAY, version(2, "new"))]);
+    bench.fail("check", FailureKind::Disk);
+    bench.fail("health 2", FailureKind::Other);
+    bench.wait(10);
+    assert!(bench.seen().contains(&"take back"), "{:?}", bench.log);
+    assert!(bench.holds(&["good", "good"]));
+}

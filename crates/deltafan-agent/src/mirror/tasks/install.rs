@@ -262,6 +262,11 @@ impl Install {
         } else {
             DiskAction::Undo
         }]);
+        // If only some of the layers could be acked, those must be watched all the same.
+        if !self.before.differing_from(&context.layers.applied()).is_empty() {
+            context.watch.note_ack(self.watch_change.take(), context.now);
+            context.save_watch();
+        }
         if self.is_first {
             // There is no good content for the service to load again.
             return Err(failure);
