@@ -22,7 +22,7 @@ impl From<SystemTime> for Timestamp {
 
 impl fmt::Display for Timestamp {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A clock may be wrong, and formatting one that is out of range would panic.
+        // A clock may be wrong, and formatting a time outside the years 1970 to 9999 would panic.
         let last = SystemTime::UNIX_EPOCH + Duration::from_secs(LAST_UNIX_SECOND);
         humantime::format_rfc3339_millis(self.0.clamp(SystemTime::UNIX_EPOCH, last)).fmt(formatter)
     }

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use deltafan_core::ChannelName;
 use tokio::task::{AbortHandle, JoinSet};
 
-use crate::{FetchError, Haul};
+use crate::{FetchError, FetchedBlobs};
 
-type Ended = (ChannelName, Result<Haul, FetchError>);
+type Ended = (ChannelName, Result<FetchedBlobs, FetchError>);
 
 /// The running tasks. Dropping this stops them all.
 #[derive(Default)]
@@ -21,7 +21,7 @@ impl Downloads {
     pub fn start(
         &mut self,
         channel: ChannelName,
-        task: impl Future<Output = Result<Haul, FetchError>> + Send + 'static,
+        task: impl Future<Output = Result<FetchedBlobs, FetchError>> + Send + 'static,
     ) {
         let own = channel.clone();
         self.newest.insert(channel, self.tasks.spawn(async { (own, task.await) }));

@@ -51,7 +51,7 @@ impl From<Ending> for Reply {
 
 /// What a fetch brought.
 #[derive(Debug, Default)]
-pub struct Haul {
+pub struct FetchedBlobs {
     pub values: Fetched,
     /// The bytes of all blocks that were asked for.
     pub travelled_bytes: u64,
@@ -59,7 +59,7 @@ pub struct Haul {
     pub patches: Vec<(BlockName, Bytes)>,
 }
 
-impl Haul {
+impl FetchedBlobs {
     /// Reads every value into memory, and passes it through `keep`. This blocks.
     pub fn load(mut self, mut keep: impl FnMut(Bytes) -> Bytes) -> io::Result<Self> {
         for value in self.values.values_mut() {
@@ -75,7 +75,7 @@ pub async fn fetch<Asking: Future<Output = Reply>>(
     wants: Vec<Want>,
     at_once: usize,
     ask: impl Fn(BlockName, usize) -> Asking,
-) -> Result<Haul, FetchError> {
+) -> Result<FetchedBlobs, FetchError> {
     let has_pack = wants.iter().any(|want| want.is_pack);
     let downloads: Vec<_> = wants.into_iter().map(|want| Download::new(store, want)).collect();
     if !has_pack {
@@ -83,25 +83,31 @@ pub async fn fetch<Asking: Future<Output = Reply>>(
         let store = Arc::clone(store);
         blocking(move || store.collect_abandoned()).await;
     }
-    let fetch = Fetch { ask, window: Budget::new(WINDOW_BYTES), haul: Mutex::new(Ok(Haul::default())) };
+    let fetch = Fetch {
+        ask,
+        window: Budget::new(WINDOW_BYTES),
+        fetched_blobs: Mutex::new(Ok(FetchedBlobs::default())),
+    };
     // After a failure the other requests in flight still run to their ends, so that their bytes are kept.
     let run = |download| async {
         let result = fetch.run(download).await;
-        let mut haul = fetch.haul.lock();
-        match (&mut *haul, result) {
-            (Ok(haul), Ok(value)) => haul.values.extend(value.map(|value| (value.hash(), value))),
-            (Ok(_), Err(error)) => *haul = Err(error),
+        let mut fetched_blobs = fetch.fetched_blobs.lock();
+        match (&mut *fetched_blobs, result) {
+            (Ok(fetched_blobs), Ok(value)) => {
+                fetched_blobs.values.extend(value.map(|value| (value.hash(), value)))
+            }
+            (Ok(_), Err(error)) => *fetched_blobs = Err(error),
             (Err(_), _) => {}
         }
     };
     stream::iter(downloads).for_each_concurrent(at_once, run).await;
-    fetch.haul.into_inner()
+    fetch.fetched_blobs.into_inner()
 }
 
 struct Fetch<Ask> {
     ask: Ask,
     window: Budget,
-    haul: Mutex<Result<Haul, FetchError>>,
+    fetched_blobs: Mutex<Result<FetchedBlobs, FetchError>>,
 }
 
 impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<Ask> {
@@ -115,7 +121,7 @@ impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<
                 Progress::Ask(name, lacking) => (name, lacking.min(BLOCK_BYTES) as usize),
             };
             let room = self.window.reserve(size).await;
-            if self.haul.lock().is_err() {
+            if self.fetched_blobs.lock().is_err() {
                 return Ok(None);
             }
             let Reply { bytes, ending } = (self.ask)(name, size).await;
@@ -145,13 +151,14 @@ impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<
     }
 
     fn count(&self, block: Bytes, as_patch: Option<BlockName>) {
-        let Ok(haul) = &mut *self.haul.lock() else { return };
-        haul.travelled_bytes += block.len() as u64;
-        let patch_bytes =
-            || haul.patches.iter().map(|(_, block)| size_of::<BlockName>() + block.len()).sum::<usize>();
+        let Ok(fetched_blobs) = &mut *self.fetched_blobs.lock() else { return };
+        fetched_blobs.travelled_bytes += block.len() as u64;
+        let patch_bytes = || {
+            fetched_blobs.patches.iter().map(|(_, block)| size_of::<BlockName>() + block.len()).sum::<usize>()
+        };
         if let Some(name) = as_patch.filter(|_| patch_bytes() + block.len() <= PASSED_ON_BYTES) {
             // A copy, since the block may be charged to a budget.
-            haul.patches.push((name, Bytes::copy_from_slice(&block)));
+            fetched_blobs.patches.push((name, Bytes::copy_from_slice(&block)));
         }
     }
 }

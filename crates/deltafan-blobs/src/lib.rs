@@ -16,7 +16,7 @@ pub use blocks::Blocks;
 pub use budget::{Budget, Reservation};
 pub use download::{Download, FetchError, Progress};
 pub use downloads::Downloads;
-pub use fetch::{Ending, Haul, PASSED_ON_BYTES, Reply, fetch};
+pub use fetch::{Ending, FetchedBlobs, PASSED_ON_BYTES, Reply, fetch};
 pub use file::UNSYNCED_BYTES;
 pub use store::BlobStore;
 pub use stores::{BlobStores, MAX_PUSHED_BYTES};

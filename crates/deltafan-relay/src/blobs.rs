@@ -3,7 +3,7 @@
 use std::{collections::HashMap, io, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use deltafan_blobs::{BlobStores, Blocks, Budget, Ending, FetchError, Haul, fetch};
+use deltafan_blobs::{BlobStores, Blocks, Budget, Ending, FetchError, FetchedBlobs, fetch};
 use deltafan_core::{
     ChannelName, Manifest, Value,
     chunk::chunks_of,
@@ -97,7 +97,7 @@ impl Blobs {
         channel: &ChannelName,
         wants: Vec<Want>,
         disk_failures: &IntCounter,
-    ) -> Result<Haul, FetchError> {
+    ) -> Result<FetchedBlobs, FetchError> {
         let ask = |name, size_bytes| async move {
             let charged_bytes = if size_bytes > SMALL_BLOCK_BYTES { size_bytes } else { 0 };
             let _room = self.incoming.reserve(charged_bytes).await;
@@ -123,8 +123,8 @@ impl Blobs {
             return Err(cause.into());
         };
         tracing::error!(%channel, %cause, "cannot store a large value; serving it from memory");
-        let haul = fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?;
-        Ok(haul.load(|bytes| room.charge(bytes))?)
+        let fetched_blobs = fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?;
+        Ok(fetched_blobs.load(|bytes| room.charge(bytes))?)
     }
 
     /// Fetches again the blobs that a read has found damaged. It never ends.

@@ -55,12 +55,13 @@ impl Context {
 
     /// Prints `reply` as JSON if that was asked for, and otherwise what `for_people` makes of it.
     pub(crate) fn show<T: Serialize>(&self, reply: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-        Ok(if self.json { print_json(reply) } else { print(for_people(reply)) }?)
+        let printed = if self.json { print_json(reply) } else { print(for_people(reply)) };
+        Ok(printed?)
     }
 
     /// Like [`Self::show`], for a command that has changed something. It ignores a failure to print, because
     /// the exit status for that would say that nothing has changed.
-    pub(crate) fn confirm<T: Serialize>(&self, reply: &T, for_people: impl FnOnce(&T) -> String) {
+    pub(crate) fn show_after_change<T: Serialize>(&self, reply: &T, for_people: impl FnOnce(&T) -> String) {
         let _ = self.show(reply, for_people);
     }
 
@@ -76,7 +77,7 @@ impl Context {
             read_token(Path::new(&path))
         } else {
             let advice = "no token: give --token-file or set DELTAFAN_TOKEN. \
-                The first is admin.token, in the center's data directory";
+                A new center writes its first token to admin.token, in its data directory";
             Err(WrongUsage(advice.into()).into())
         }
     }

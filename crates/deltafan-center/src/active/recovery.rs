@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use deltafan_blobs::{Haul, fetch};
+use deltafan_blobs::{FetchedBlobs, fetch};
 use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value};
 use deltafan_link::{BlockRequest, Up};
 use tokio::runtime::Handle;
@@ -95,7 +95,8 @@ async fn fetch_blobs(
                     let request = BlockRequest { channel: channel.clone(), name, only_a_patch: false, route };
                     relay.blocks().ask(&request).await
                 };
-                let Haul { values, .. } = fetch(&scratch, vec![blob.into()], PARALLEL_DOWNLOADS, ask).await?;
+                let FetchedBlobs { values, .. } =
+                    fetch(&scratch, vec![blob.into()], PARALLEL_DOWNLOADS, ask).await?;
                 let value = values.get(&blob.sha256).ok_or("a blob did not come")?;
                 let (stored, _) = center.blobs.put(channel, value).await?;
                 stored

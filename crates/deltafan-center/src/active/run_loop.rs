@@ -32,14 +32,15 @@ use crate::machine::{
 use crate::permits::Permit;
 use crate::store::StoreError;
 
-/// What a relay is told when a term ends.
+/// What a relay is told when this center's term, its time as the active center, ends.
 pub(super) const STEPPED_DOWN: &str = "this center is no longer the active one";
-/// Events that are waiting are handled together for this long, so that a burst costs each channel one turn.
+/// Events that are waiting are handled together for this long, so that the machine works on each
+/// deltafan channel once for a whole burst, and not once for each event.
 const BURST: Duration = Duration::from_millis(1);
 /// How often the relays' tokens are checked for expiry.
 const TOKEN_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
-/// The reading of the ledger, which goes on beside the first publishes of a term.
+/// Loads the ledger in the background, while the center already takes publishes.
 pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFailure>>;
 
 /// Breaks when the term is over. It then holds a failure if the cause is that the ledger cannot be read.
@@ -61,6 +62,7 @@ pub(super) struct Asked {
 pub(super) struct Caller {
     pub(super) reply: oneshot::Sender<Response>,
     pub(super) permit: Permit,
+    /// The memory and the blobs that are reserved for the request until it has its reply.
     pub(super) kept: Kept,
 }
 
@@ -177,7 +179,7 @@ impl RunLoop {
         loop {
             self.carry_out()?;
             if !*self.active.is_open.borrow() && !self.center.is_catching_up() {
-                tracing::info!("the relays have had their turn since the restore, so calls are taken now");
+                tracing::info!("the relays have said what the restore lost, so calls are taken now");
                 self.active.is_open.send_replace(true);
             }
             alarm.as_mut().reset(self.center.next_deadline().into());
@@ -222,6 +224,7 @@ impl RunLoop {
             }
         }
         loop {
+            // First let the machine finish with the last events, so that the flush includes what they changed.
             self.carry_out()?;
             self.center.flush(Now::read());
             self.carry_out()?;
@@ -297,6 +300,7 @@ impl RunLoop {
                 self.callers.insert(id, caller);
                 self.center.handle_request(id, request, Now::read());
             }
+            // Only reads and waits are cancelled. A write keeps its reservations even if its caller has gone.
             FromApi::Cancel(id) => {
                 self.callers.remove(&id);
                 self.center.cancel(id);

@@ -58,13 +58,15 @@ struct Security {
     checks: Checks,
 }
 
-/// Works out what `sslmode` asks for. Without it, a server on another machine is checked in full.
+/// Works out what `sslmode` asks for. The default is `verify-full`, or `prefer` if all hosts are local and no
+/// `sslrootcert` is given.
 ///
 /// `sslrootcert=system` names no file, so this takes it out of `tls`.
 fn security(config: &Config, mode: Option<&str>, tls: &mut TlsOptions) -> Result<Security, UrlError> {
     let is_local =
         config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
     let default_mode = if is_local && tls.roots.is_none() { "prefer" } else { "verify-full" };
+    // This comes after the default is chosen, so that `sslrootcert=system` also asks for `verify-full`.
     let trusts_system = tls.roots.take_if(|path| path.as_os_str() == "system").is_some();
     let (ssl_mode, checks) = match mode.unwrap_or(default_mode) {
         weak @ ("disable" | "prefer" | "require" | "verify-ca") if trusts_system => {
@@ -95,7 +97,9 @@ fn is_local(host: &Host) -> bool {
     }
 }
 
-/// The driver tries hosts in turn and would wait on a silent one for ever, so each gets its own configuration.
+/// The driver tries hosts in turn, and would wait on a silent one for ever. So each gets its own configuration, and the
+/// caller times out each one. The URL's `connect_timeout` is therefore ignored. So is `target_session_attrs`, since
+/// only a server that takes writes is of use.
 fn one_host(all: &Config, index: usize, ssl_mode: SslMode) -> Server {
     let port = all.get_ports().get(index).or(all.get_ports().first()).copied().unwrap_or(DEFAULT_PORT);
     let mut one = Config::new();

@@ -17,7 +17,7 @@ use crate::CenterError;
 use crate::new_event::shorten_details;
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
-/// This is the least that the specification allows.
+/// The Standard Webhooks specification asks for at least this many.
 const MIN_SECRET_BYTES: usize = 24;
 
 /// The HTTP client, and the keys that sign what it posts.
@@ -46,14 +46,14 @@ impl Poster {
     }
 
     pub(super) async fn post(&self, url: &Url, event: &Event) -> Verdict {
-        let mut harmless = Event { text: without_markup(&event.text), ..event.clone() };
+        let mut outgoing = Event { text: without_markup(&event.text), ..event.clone() };
         // The store may hold an event from an earlier release, which did not bound the details.
-        shorten_details(&mut harmless.details);
-        let body = match serde_json::to_string(&harmless) {
+        shorten_details(&mut outgoing.details);
+        let body = match serde_json::to_string(&outgoing) {
             Ok(body) => body,
             Err(error) => return Verdict::failed(error.to_string()),
         };
-        // A notice of missed events has the cursor of the last of them, so the type is a part of the id.
+        // A notice of missed events has the same cursor as a real event, so the id also has the kind, to stay unique.
         let id = format!("{}_{}", event.kind.replace('.', "_"), event.cursor);
         let timestamp = unix_seconds(SystemTime::now());
         let mut request = self.client.post(url.clone()).header(CONTENT_TYPE, "application/json");
@@ -93,7 +93,8 @@ fn read_keys(path: &Path) -> Result<Vec<hmac::Key>, CenterError> {
     keys.filter(|keys| !keys.is_empty()).ok_or_else(|| CenterError::WebhookSecret(path.to_owned()))
 }
 
-/// Notes and edges' reasons are in the text, and a chat tool must make no link or mention of them.
+/// The text includes what users and edges wrote, so break any markup from which a chat tool would make a link.
+/// A space of no width after each `@` keeps it from making a mention.
 fn without_markup(text: &str) -> String {
     text.replace('<', "‹").replace('>', "›").replace("](", "] (").replace('@', "@\u{200b}")
 }

@@ -1,6 +1,6 @@
 //! The side of a channel that faces the relay.
 
-use deltafan_blobs::{FetchError, Haul};
+use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_core::cursor::{holds_messages, is_of_messages};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::pack::Want;
@@ -183,9 +183,9 @@ impl Follower {
     }
 
     /// Takes the end of a download. Afterwards, see [`Self::wants`].
-    pub fn take_fetched(&mut self, result: Result<Haul, FetchError>) -> Result<Effects, Fault> {
-        let haul = match result {
-            Ok(haul) => haul,
+    pub fn take_fetched(&mut self, result: Result<FetchedBlobs, FetchError>) -> Result<Effects, Fault> {
+        let fetched_blobs = match result {
+            Ok(fetched_blobs) => fetched_blobs,
             // The download goes on with the next connection.
             Err(error @ FetchError::Unreachable(_)) => return Err(Fault::Network(error.to_string())),
             Err(error @ FetchError::Wrong(_)) => {
@@ -199,10 +199,10 @@ impl Follower {
             }
         };
         let before = self.replica.last_given().cloned();
-        let Some(step) = self.replica.take_fetched(haul.values) else {
+        let Some(step) = self.replica.take_fetched(fetched_blobs.values) else {
             return Ok(Effects::default());
         };
-        let travelled_bytes = usize::try_from(haul.travelled_bytes).unwrap_or(usize::MAX);
+        let travelled_bytes = usize::try_from(fetched_blobs.travelled_bytes).unwrap_or(usize::MAX);
         self.transfer.bytes = self.transfer.bytes.saturating_add(travelled_bytes);
         self.follow(step, before)
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use deltafan_blobs::{Ending, FetchError, Haul};
+use deltafan_blobs::{Ending, FetchError, FetchedBlobs};
 use deltafan_core::ChannelName;
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use tokio::sync::watch;
@@ -29,7 +29,7 @@ pub(super) async fn fetch(
     channel: ChannelName,
     download: Download,
     latest_relay: watch::Receiver<Option<Endpoint>>,
-) -> Result<Haul, FetchError> {
+) -> Result<FetchedBlobs, FetchError> {
     let Download { wants, pack } = download;
     let channel = &channel;
     let latest_relay = &latest_relay;
@@ -51,12 +51,12 @@ pub(super) async fn fetch(
         let cause = format!("this client keeps values in memory, up to {MAX_UPDATE_BYTES} bytes an update");
         return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause).into());
     }
-    let haul = match deltafan_blobs::fetch(&storage.store, wants.clone(), BLOBS_AT_ONCE, ask).await {
+    let fetched_blobs = match deltafan_blobs::fetch(&storage.store, wants.clone(), BLOBS_AT_ONCE, ask).await {
         // The values end up in memory anyway, so a store in memory serves if the disk fails.
         Err(FetchError::Disk(_)) => deltafan_blobs::fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?,
         result => result?,
     };
-    let loading = spawn_blocking(|| haul.load(|bytes| bytes));
+    let loading = spawn_blocking(|| fetched_blobs.load(|bytes| bytes));
     Ok(loading.await.map_err(io::Error::other)??)
 }
 

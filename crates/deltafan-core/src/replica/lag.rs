@@ -1,4 +1,7 @@
-//! What an edge has heard of while downloads keep it behind the newest version.
+//! The newer versions that an edge hears of while it is still downloading an older one.
+//!
+//! If a download is out of date when it finishes, the edge *withholds* that version: it keeps it from the application,
+//! and fetches the newer one first.
 
 use std::collections::VecDeque;
 
@@ -7,17 +10,18 @@ use crate::{Digest, Position, Signature, Version};
 
 /// The most versions that are remembered, to recognize a rollback to one of them.
 const MAX_HEARD: usize = 64;
-/// An edge that has finished this many versions too late is on a link that cannot keep up.
+/// Once this many downloads were out of date when they finished, the edge's connection counts as too slow to keep up.
 const OUTPACED_AFTER: u8 = 2;
 /// The center may send one probe while a newer version is still on its way to the relay. A second probe shows that
 /// this version is not coming.
-const PROBES_WITHOUT_THE_NEWEST: u8 = 2;
+const PROBES_BEFORE_GIVING_UP: u8 = 2;
 
 /// How far an edge is behind. This is reset whenever the edge has the newest version that it knows of.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lag {
+    /// Decides when to give up a download for that of a newer version.
     pub(super) patience: Patience,
-    /// The edge has subscribed again to learn what the newest version would take, and has no reply yet.
+    /// The edge has subscribed again to learn which downloads the newest version needs, and has no reply yet.
     pub(super) is_asking: bool,
     /// Oldest first.
     heard: VecDeque<(Position, Signature)>,
@@ -56,14 +60,15 @@ impl Lag {
         self.finished_late = self.finished_late.saturating_add(1);
     }
 
-    /// Notes a probe of the version that is withheld. Returns whether the newest will not come, as when a restore has
-    /// lost it, or the edge has moved out of its rollout.
+    /// Counts a probe of the version that the edge withholds. Returns true if the edge should stop waiting for a newer
+    /// one. That may never come, if a restore has lost it or the edge is no longer in its rollout.
     pub(super) fn note_probe(&mut self) -> bool {
         self.probes = self.probes.saturating_add(1);
-        self.probes >= PROBES_WITHOUT_THE_NEWEST
+        self.probes >= PROBES_BEFORE_GIVING_UP
     }
 
-    /// Whether the edge must make do with what it can finish, or it would never apply anything.
+    /// Whether new versions come faster than the edge can download them. It then applies versions that are out of date,
+    /// since it would otherwise never apply any.
     pub(super) fn is_outpaced(&self) -> bool {
         self.finished_late >= OUTPACED_AFTER
     }

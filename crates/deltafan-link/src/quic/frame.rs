@@ -1,6 +1,6 @@
 //! Messages on a stream: four bytes of length, big-endian, then the encoding.
 //!
-//! The length is what proves a message whole, since QUIC also ends a stream cleanly when its writer gives up.
+//! QUIC also ends a stream cleanly when its writer gives up, so only the length shows that a message was cut short.
 
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
@@ -20,12 +20,12 @@ use crate::messages::{Down, Up};
 /// Past this size a message is encoded and decoded off the I/O threads.
 pub(super) const LARGE_BYTES: usize = 64 << 10;
 const HEADER_BYTES: usize = 4;
-const CHUNK_BYTES: usize = 256 << 10;
-/// The chunks that an encoder may be ahead of its stream.
-const QUEUED_CHUNKS: usize = 2;
+const PIECE_BYTES: usize = 256 << 10;
+/// The pieces that an encoder may be ahead of its stream.
+const QUEUED_PIECES: usize = 2;
 /// How much of a decoder's error is kept, since it may quote the peer's bytes.
 const MAX_CAUSE_CHARS: usize = 512;
-/// The link ends if a peer that is alive takes no byte for this long.
+/// The link ends if a connected peer accepts no data for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What travels in one direction of a link.
@@ -40,7 +40,7 @@ pub trait Message: Serialize + DeserializeOwned + Send + 'static {
     fn owned_bytes(&self) -> usize;
 }
 
-// Recovery sends a whole channel up, so both directions allow all that a length can express.
+// In a recovery a relay sends a whole channel to the center, so both directions allow the most, which is 4 GiB.
 impl Message for Up {
     const MAX_BYTES: u32 = u32::MAX;
 
@@ -65,8 +65,8 @@ impl Message for Down {
     }
 }
 
-/// The priority of a stream that has this much to send. It is below that of the ordered stream, which is 0, and falls
-/// by one each time that the size doubles.
+/// The priority of a stream that has this much to send. Smaller messages go first: the stream that all small
+/// messages share has priority 0, and this one falls by one each time that the size doubles.
 pub(super) fn priority_of(size_bytes: usize) -> i32 {
     -1 - (size_bytes / LARGE_BYTES).checked_ilog2().unwrap_or(0).cast_signed()
 }
@@ -76,6 +76,7 @@ pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> b
     let start = batch.len();
     batch.extend_from_slice(&[0; HEADER_BYTES]);
     let mut body = Counted { inner: &mut *batch, size_bytes: 0, limit_bytes: LARGE_BYTES };
+    // An error means that the limit was reached. Any other cause shows when the message is encoded again as a large one.
     if codec::encode_into(&mut body, message).is_err() {
         batch.truncate(start);
         return false;
@@ -88,10 +89,10 @@ pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> b
 /// Writes a large message while it is being encoded, so that a snapshot going to dozens of relays is not
 /// copied dozens of times.
 pub(super) async fn write_large<M: Message>(stream: &mut SendStream, message: M) -> Result<(), LinkError> {
-    let (chunks_in, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
-    let encoder = spawn_blocking(move || encode_in_chunks(&message, Chunks(chunks_in)));
-    while let Some(chunk) = chunks.recv().await {
-        write(stream, chunk).await?;
+    let (pieces_in, mut pieces) = mpsc::channel(QUEUED_PIECES);
+    let encoder = spawn_blocking(move || encode_in_pieces(&message, Pieces(pieces_in)));
+    while let Some(piece) = pieces.recv().await {
+        write(stream, piece).await?;
     }
     encoder.await.map_err(LinkError::transport)?
 }
@@ -106,8 +107,8 @@ pub(super) async fn write(stream: &mut SendStream, bytes: Bytes) -> Result<(), L
     Ok(())
 }
 
-/// Reads one message, or `None` if the stream ends between two. Memory follows the bytes that arrive, not
-/// the length that is announced. Not cancel-safe.
+/// Reads one message, or `None` if the stream ends between two. It allocates as the bytes arrive, so a false
+/// length cannot reserve memory. Not cancel-safe.
 pub(super) async fn read<M: Message>(
     stream: &mut RecvStream,
     limit_bytes: u32,
@@ -136,14 +137,14 @@ pub(super) async fn read<M: Message>(
 async fn read_up_to(stream: &mut RecvStream, size_bytes: usize) -> Result<Vec<u8>, LinkError> {
     let mut bytes = Vec::with_capacity(size_bytes.min(LARGE_BYTES));
     while bytes.len() < size_bytes {
-        let Some(chunk) = stream.read_chunk(size_bytes - bytes.len(), true).await? else { break };
-        bytes.extend_from_slice(&chunk.bytes);
+        let Some(piece) = stream.read_chunk(size_bytes - bytes.len(), true).await? else { break };
+        bytes.extend_from_slice(&piece.bytes);
     }
     Ok(bytes)
 }
 
-/// Encodes the message twice: first to learn the length that its frame begins with, and then into `chunks`.
-fn encode_in_chunks<M: Message>(message: &M, chunks: Chunks) -> Result<(), LinkError> {
+/// Encodes the message twice: first to learn the length that its frame begins with, and then into `pieces`.
+fn encode_in_pieces<M: Message>(message: &M, pieces: Pieces) -> Result<(), LinkError> {
     let mut dry_run = Counted { inner: io::sink(), size_bytes: 0, limit_bytes: usize::MAX };
     codec::encode_into(&mut dry_run, message).map_err(LinkError::transport)?;
     let size_bytes = dry_run.size_bytes;
@@ -151,7 +152,7 @@ fn encode_in_chunks<M: Message>(message: &M, chunks: Chunks) -> Result<(), LinkE
     if size_bytes > limit_bytes {
         return Err(LinkError::TooLarge { size_bytes, limit_bytes });
     }
-    let mut out = BufWriter::with_capacity(CHUNK_BYTES, chunks);
+    let mut out = BufWriter::with_capacity(PIECE_BYTES, pieces);
     out.write_all(&(size_bytes as u32).to_be_bytes()).map_err(LinkError::transport)?;
     codec::encode_into(&mut out, message).map_err(LinkError::transport)?;
     out.flush().map_err(LinkError::transport)
@@ -184,13 +185,13 @@ impl<W: Write> Write for Counted<W> {
 }
 
 /// Hands bytes from a blocking encoder to the task that owns the stream.
-struct Chunks(mpsc::Sender<Bytes>);
+struct Pieces(mpsc::Sender<Bytes>);
 
-impl Write for Chunks {
+impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        self.0.blocking_send(Bytes::copy_from_slice(chunk)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(chunk.len())
+        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        self.0.blocking_send(Bytes::copy_from_slice(piece)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

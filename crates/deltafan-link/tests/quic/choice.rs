@@ -8,9 +8,9 @@ use tokio::time::timeout;
 use crate::path::{Conditions, Path};
 use crate::*;
 
-/// A handshake on QUIC takes fewer packets than this, and a test of UDP takes more.
-const PACKETS_OF_A_HANDSHAKE: usize = 30;
-/// Its label is too long for DNS, so the resolver fails without asking anyone.
+/// A handshake on QUIC takes fewer packets than this, and the dialer's check of whether UDP works takes more.
+const PACKETS_FOR_A_HANDSHAKE_ONLY: usize = 30;
+/// The first part of this name is over the 63 bytes that DNS allows, so the resolver fails without asking anyone.
 const UNKNOWN: &str = "a-name-that-only-the-proxy-knows-and-that-is-too-long-to-be-a-label.invalid:7401";
 
 async fn behind_firewall(listener: &Listener<Parcel>, udp_packets_per_flow: usize) -> Path {
@@ -29,7 +29,7 @@ async fn quic_is_preferred() {
 }
 
 #[tokio::test]
-async fn blocked_udp_is_left_without_waiting_for_its_timeout_and_taken_again_once_it_passes() {
+async fn relay_moves_to_tcp_at_once_if_udp_is_blocked_and_returns_to_quic_when_udp_works() {
     let listener = listen("127.0.0.1:0");
     let dialer = dialer(LinkChoice::Auto, PATIENT * 2);
     let path = behind_firewall(&listener, 0).await;
@@ -44,10 +44,10 @@ async fn blocked_udp_is_left_without_waiting_for_its_timeout_and_taken_again_onc
 }
 
 #[tokio::test]
-async fn firewall_that_passes_only_the_start_of_a_flow_does_not_keep_the_link_from_tcp() {
+async fn relay_moves_to_tcp_after_a_firewall_has_silenced_two_quic_links() {
     let listener = listen("127.0.0.1:0");
     let dialer = dialer(LinkChoice::Auto, DEFAULT_LINK_TIMEOUT);
-    let path = behind_firewall(&listener, PACKETS_OF_A_HANDSHAKE).await;
+    let path = behind_firewall(&listener, PACKETS_FOR_A_HANDSHAKE_ONLY).await;
     for _ in 0..2 {
         let (center, mut relay) = link_by(&dialer, &listener, &path.address).await;
         center.sender.try_send(parcel(1, 100_000)).unwrap();
@@ -62,6 +62,7 @@ async fn firewall_that_passes_only_the_start_of_a_flow_does_not_keep_the_link_fr
 
 #[tokio::test]
 async fn center_whose_tcp_port_is_taken_still_takes_relays_on_quic() {
+    // Try another port if the UDP side of this one happens to be taken too.
     let (_taken, listener) = loop {
         let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         match Listener::bind(taken.local_addr().unwrap(), &identity()) {
@@ -107,6 +108,7 @@ async fn name_that_only_the_proxy_knows_is_reached_through_it_with_the_credentia
             head.push(relay.read_u8().await.unwrap());
         }
         let head = String::from_utf8(head).unwrap();
+        // The credentials are `ann:p@ss`, in base64.
         assert!(
             head.starts_with(&format!("CONNECT {UNKNOWN} ")) && head.contains("Basic YW5uOnBAc3M="),
             "{head}"

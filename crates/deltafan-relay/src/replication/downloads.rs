@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use deltafan_blobs::{FetchError, Haul};
+use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_core::{
     ChannelName, Version,
     pack::Want,
@@ -37,14 +37,14 @@ impl Replication {
     pub fn handle_downloaded(
         &mut self,
         channel: &ChannelName,
-        result: Result<Haul, FetchError>,
+        result: Result<FetchedBlobs, FetchError>,
         now: Instant,
     ) {
         let Some(download) = self.downloads.get_mut(channel) else { return };
         let retry = match result {
-            Ok(haul) => {
-                download.arrival.haul.values.extend(haul.values);
-                download.arrival.haul.patches.extend(haul.patches);
+            Ok(fetched_blobs) => {
+                download.arrival.fetched_blobs.values.extend(fetched_blobs.values);
+                download.arrival.fetched_blobs.patches.extend(fetched_blobs.patches);
                 download.is_whole = true;
                 return self.finish_unless_in_doubt(channel, now);
             }
@@ -64,7 +64,7 @@ impl Replication {
     /// Tries a transfer from the sender, with whatever has been fetched for the channel.
     pub(super) fn try_transfer(&mut self, transfer: Transfer) {
         let channel = transfer.channel.clone();
-        let mut haul = Haul::default();
+        let mut fetched_blobs = FetchedBlobs::default();
         if let Some(download) = self.downloads.get_mut(&channel) {
             let arrival = &mut download.arrival;
             arrival.patience.note_reply(pushed_bytes(&transfer));
@@ -72,11 +72,11 @@ impl Replication {
             if !arrival.is_outdated {
                 return self.take_reply(&channel);
             }
-            haul.values.clone_from(&arrival.haul.values);
+            fetched_blobs.values.clone_from(&arrival.fetched_blobs.values);
         }
         self.run_transfer(Box::new(Arrival {
             transfer,
-            haul,
+            fetched_blobs,
             is_outdated: false,
             patience: Patience::default(),
         }));
@@ -92,7 +92,7 @@ impl Replication {
             match choice {
                 Choice::StartOver => self.outputs.push_back(Output::StopDownload(channel.clone())),
                 Choice::SameDownload => {
-                    arrival.haul = std::mem::take(&mut download.arrival.haul);
+                    arrival.fetched_blobs = std::mem::take(&mut download.arrival.fetched_blobs);
                     download.arrival = arrival;
                     return self.take_reply(&channel);
                 }

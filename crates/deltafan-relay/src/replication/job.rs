@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_blobs::Haul;
+use deltafan_blobs::FetchedBlobs;
 use deltafan_core::{Changes, SignedPosition, UpdateKey, patience::Patience};
 use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up, feed::Ticket};
 
@@ -38,7 +38,7 @@ pub(super) enum Work {
 #[derive(Debug)]
 pub(super) struct Arrival {
     pub(super) transfer: Transfer,
-    pub(super) haul: Haul,
+    pub(super) fetched_blobs: FetchedBlobs,
     /// Whether the sender no longer waits for this transfer to be confirmed, and so may have a newer version.
     pub(super) is_outdated: bool,
     /// Decides whether a newer transfer may interrupt this one's download.
@@ -94,7 +94,7 @@ impl Job {
     pub fn run(self) -> Done {
         Done(match self.0 {
             Work::Take { held, arrival, keys, history } => {
-                let view = held.after(&arrival.transfer, &arrival.haul, &keys, history);
+                let view = held.after(&arrival.transfer, &arrival.fetched_blobs, &keys, history);
                 JobResult::Taken(arrival, view)
             }
             Work::Rebuild { base, lookup, reply } => JobResult::Rebuilt(lookup, rebuild(base, reply)),

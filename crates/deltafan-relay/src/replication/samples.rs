@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_blobs::Haul;
+use deltafan_blobs::FetchedBlobs;
 use deltafan_core::{Change, ChannelName, Content, Position, SignedPosition, SigningKey, Version};
 use deltafan_link::Transfer;
 
@@ -44,10 +44,12 @@ pub(crate) fn transfer(from: u32, to: u32) -> Transfer {
 }
 
 pub(crate) fn after(view: &ChannelView, transfer: Transfer) -> Result<Arc<ChannelView>, BadTransfer> {
-    view.after(&transfer, &Haul::default(), &[key().update_key()], HISTORY).map(Arc::new).map_err(|untaken| {
-        let Untaken::Bad(cause) = untaken else { panic!("a sample has no blobs") };
-        cause
-    })
+    view.after(&transfer, &FetchedBlobs::default(), &[key().update_key()], HISTORY).map(Arc::new).map_err(
+        |untaken| {
+            let Untaken::Bad(cause) = untaken else { panic!("a sample has no blobs") };
+            cause
+        },
+    )
 }
 
 /// A relay's record at `version`, with only the version before it in its history.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use deltafan_blobs::Haul;
+use deltafan_blobs::FetchedBlobs;
 use deltafan_core::{
     Admission, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, SignedPosition, UpdateKey,
     Version,
@@ -172,7 +172,7 @@ impl ChannelView {
     pub(super) fn after(
         &self,
         transfer: &Transfer,
-        haul: &Haul,
+        fetched_blobs: &FetchedBlobs,
         keys: &[UpdateKey],
         limits: HistoryLimits,
     ) -> Result<Self, Untaken> {
@@ -187,7 +187,7 @@ impl ChannelView {
                 return Err(BadTransfer::UnknownBase(transfer.from).into());
             }
             let incoming = Incoming { signed, deleted: transfer.deleted, base, changes: &transfer.changes };
-            next.stable = Some(self.edition(&incoming, haul, keys)?);
+            next.stable = Some(self.edition(&incoming, fetched_blobs, keys)?);
         }
         if let Some(candidate) = &transfer.candidate {
             let incoming = Incoming {
@@ -196,7 +196,7 @@ impl ChannelView {
                 base: next.stable.as_ref(),
                 changes: &candidate.changes,
             };
-            next.candidate = Some(self.edition(&incoming, haul, keys)?);
+            next.candidate = Some(self.edition(&incoming, fetched_blobs, keys)?);
             next.admission = Some(candidate.admission.clone());
         }
         self.check_leads_to(&next)?;
@@ -205,7 +205,12 @@ impl ChannelView {
     }
 
     /// Checks the signatures of an incoming version and makes its edition. Content that the relay holds is reused.
-    fn edition(&self, incoming: &Incoming, haul: &Haul, keys: &[UpdateKey]) -> Result<Arc<Edition>, Untaken> {
+    fn edition(
+        &self,
+        incoming: &Incoming,
+        fetched_blobs: &FetchedBlobs,
+        keys: &[UpdateKey],
+    ) -> Result<Arc<Edition>, Untaken> {
         let &Incoming { signed, deleted, .. } = incoming;
         let same = self.head_editions().find(|held| held.position() == signed.position);
         if let Some(same) = same.filter(|same| same.signed == *signed && same.deleted == deleted) {
@@ -216,7 +221,7 @@ impl ChannelView {
         }
         let (content, step) = match same {
             Some(same) => (same.content.clone(), same.step.clone()),
-            None => self.apply(incoming, haul)?,
+            None => self.apply(incoming, fetched_blobs)?,
         };
         Ok(Arc::new(Edition {
             channel: self.channel.clone(),
@@ -228,15 +233,19 @@ impl ChannelView {
     }
 
     /// Applies the incoming changes, and checks the digest of the result.
-    fn apply(&self, incoming: &Incoming, haul: &Haul) -> Result<(Manifest, Step), Untaken> {
+    fn apply(&self, incoming: &Incoming, fetched_blobs: &FetchedBlobs) -> Result<(Manifest, Step), Untaken> {
         let changes = incoming.changes;
         let Position { version, digest } = incoming.signed.position;
         let from = incoming.base.map_or(Version::ZERO, |base| base.version());
         let base = incoming.base.map(|base| base.content.clone()).unwrap_or_default();
         let editions = self.head_editions().chain(self.history.first().map(|previous| &previous.edition));
         let held: Vec<_> = editions.map(|edition| &edition.content).collect();
-        let receiver =
-            Receiver { base: &base, held: &held, fetched: &haul.values, max_bytes: MAX_UNPACKED_BYTES };
+        let receiver = Receiver {
+            base: &base,
+            held: &held,
+            fetched: &fetched_blobs.values,
+            max_bytes: MAX_UNPACKED_BYTES,
+        };
         let content = changes.apply(&receiver, digest).map_err(|fault| match fault {
             Unapplied::Bad(_) => BadTransfer::BadPack(version).into(),
             Unapplied::WrongDigest => BadTransfer::WrongDigest(version).into(),
@@ -248,7 +257,7 @@ impl ChannelView {
             None => Size::of_changes(&base.diff(&content)),
         };
         let is_a_return = held.iter().any(|held| held.digest() == digest);
-        Ok((content, Step { from, size, is_a_return, patches: haul.patches.as_slice().into() }))
+        Ok((content, Step { from, size, is_a_return, patches: fetched_blobs.patches.as_slice().into() }))
     }
 
     /// Keeps the channel private if `held` was made private after this record's settings were made.

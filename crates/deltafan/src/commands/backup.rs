@@ -53,7 +53,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     files::move_into_place(partial.path(), &args.file)?;
     drop(progress);
 
-    context.confirm(&Written { file, bytes, rows }, |written| {
+    context.show_after_change(&Written { file, bytes, rows }, |written| {
         format!("wrote {}: {}, {}", written.file, count(written.rows, "row"), size(written.bytes))
     });
     Ok(())

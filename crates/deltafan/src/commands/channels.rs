@@ -150,14 +150,15 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         }
         Some(Action::Set { channel, change }) => {
             let settings = publisher.change_settings(&channel, &change.to_change()).await?;
-            context.confirm(&settings, describe_settings);
+            context.show_after_change(&settings, describe_settings);
         }
         Some(Action::Delete { channel, yes }) => {
             if !yes && io::stdin().is_terminal() {
                 ask_before_deleting(&publisher.channel(&channel).await?)?;
             }
             let last = publisher.delete_channel(&channel).await?;
-            context.confirm(&last, |last| format!("{channel}: deleted, as version {}", last.version));
+            context
+                .show_after_change(&last, |last| format!("{channel}: deleted, as version {}", last.version));
         }
     }
     Ok(())

@@ -115,7 +115,8 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 async fn relabel(edge: &EdgeId, request: &LabelRequest, context: &Context) -> Result<()> {
     let changed = context.publisher()?.label_edge(edge, request).await?;
     let all = merged(changed.tokens.iter().map(|token| &token.labels));
-    context.confirm(&changed, |_| one_line(&format!("the labels of {edge} are now {}", labels(&all))));
+    context
+        .show_after_change(&changed, |_| one_line(&format!("the labels of {edge} are now {}", labels(&all))));
     Ok(())
 }
 
@@ -123,7 +124,7 @@ async fn readmit(edge: &EdgeId, request: &ReadmitRequest, context: &Context) -> 
     let readmitted = context.publisher()?.readmit_edge(edge, request).await?;
     let patterns = readmitted.tokens.iter().flat_map(|token| &token.channels);
     let scope = patterns.map(ChannelPattern::as_str).collect::<Vec<_>>().join(", ");
-    context.confirm(&readmitted, |_| {
+    context.show_after_change(&readmitted, |_| {
         format!(
             "{edge} gets a new token for {scope} when it next tries, which a running agent does within 40 minutes"
         )

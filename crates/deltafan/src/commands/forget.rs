@@ -29,7 +29,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let request = ForgetRequest { edges: args.edges, channel: args.channel, relay: args.relay };
     let forgotten = context.publisher()?.forget(&request).await?;
-    context.confirm(&forgotten, |forgotten| match &request.relay {
+    context.show_after_change(&forgotten, |forgotten| match &request.relay {
         Some(relay) => format!("forgot the relay {relay} and {}", count(forgotten.edges, "edge")),
         None => format!("forgot {}", count(forgotten.edges, "edge")),
     });

@@ -24,7 +24,7 @@ pub(super) fn run(args: Args, context: &Context) -> Result<()> {
         "admin_token_file": made.admin_token_file.to_string_lossy(),
         "relay_token_file": made.relay_token_file.to_string_lossy(),
     });
-    context.confirm(&json, |_| {
+    context.show_after_change(&json, |_| {
         let quoted = |path: &Path| one_line(&shell_word(&path.to_string_lossy()));
         let keys = quoted(&args.keys);
         let relay = quoted(&made.relay_token_file);

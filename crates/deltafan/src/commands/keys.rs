@@ -32,9 +32,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
     match args.action {
         Action::List => context.show(&publisher.key_generations().await?, describe)?,
-        Action::Rotate => context.confirm(&publisher.rotate_keys().await?, describe),
+        Action::Rotate => context.show_after_change(&publisher.rotate_keys().await?, describe),
         Action::Retire { force } => {
-            context.confirm(&publisher.retire_keys(&RetireRequest { force }).await?, describe)
+            context.show_after_change(&publisher.retire_keys(&RetireRequest { force }).await?, describe)
         }
     }
     Ok(())

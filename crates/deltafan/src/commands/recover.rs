@@ -33,7 +33,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let request = RecoverRequest { channel: args.channel, all: args.all, keep: args.keep };
     let recovered = with_spinner("recovering", context.publisher()?.recover(&request)).await?;
-    context.confirm(&recovered, describe);
+    context.show_after_change(&recovered, describe);
     if recovered.refused.is_empty() {
         return Ok(());
     }

@@ -29,7 +29,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let settings = args.storage.into_settings();
     let rows = with_spinner("restoring", restore::from_backup(&args.file, &settings)).await?;
-    context.confirm(&json!({ "rows": rows }), |_| {
+    context.show_after_change(&json!({ "rows": rows }), |_| {
         format!(
             "restored {}; start deltafan-center on {} with the same flags.\n\
              Then run `deltafan channels`: those that are diverged or locked wait for `deltafan recover`.",

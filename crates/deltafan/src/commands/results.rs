@@ -70,7 +70,7 @@ pub(super) async fn results(args: ResultsArgs, context: &Context) -> Result<()> 
     let output = Output { results: gather(&publisher, &args).await?, status };
     match &output.status {
         Some(status) if status.reached != Some(true) => {
-            context.confirm(&output, describe);
+            context.show_after_change(&output, describe);
             Err(NotConfirmed(wait.shortfall(status)).into())
         }
         _ => context.show(&output, describe),
@@ -122,7 +122,7 @@ fn describe(Output { results, .. }: &Output) -> String {
 
 pub(super) async fn cancel(CancelArgs { channel, number }: CancelArgs, context: &Context) -> Result<()> {
     let published = context.publisher()?.cancel(&channel, number).await?;
-    context.confirm(&published, |Published { created, .. }| {
+    context.show_after_change(&published, |Published { created, .. }| {
         let what = if *created { "is cancelled" } else { "was cancelled already" };
         format!(
             "{channel}: message {number} {what}; `deltafan results {channel} {number}` shows where it had run"

@@ -47,7 +47,7 @@ pub(super) async fn run(Args { channel, wait, selection }: Args, context: &Conte
         None => None,
     };
     let output = Output { retried, status };
-    context.confirm(&output, describe);
+    context.show_after_change(&output, describe);
     match output.status.filter(|status| status.reached != Some(true)) {
         Some(status) => {
             Err(NotConfirmed(wait.shortfall(&status) + &reasons::paragraphs(&status.reasons)).into())

@@ -72,7 +72,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         return context.show(&status, describe);
     }
     let status = wait.for_version(&publisher, channel, status.version, Duration::ZERO).await?;
-    context.confirm(&status, describe);
+    context.show_after_change(&status, describe);
     if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(wait.shortfall(&status)).into()) }
 }
 

@@ -59,7 +59,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 
 async fn mark_restored(settings: &StorageSettings, context: &Context) -> Result<()> {
     with_spinner("marking", restore::mark_store(settings)).await?;
-    context.confirm(&json!({ "marked": true }), |_| {
+    context.show_after_change(&json!({ "marked": true }), |_| {
         "marked the store as restored; start deltafan-center.\n\
          Then run `deltafan channels`: those that are diverged or locked wait for `deltafan recover`."
             .to_owned()
@@ -70,7 +70,7 @@ async fn mark_restored(settings: &StorageSettings, context: &Context) -> Result<
 async fn move_to_postgres(directories: DataFlags, to: &str, context: &Context) -> Result<()> {
     let DataFlags { data, keys } = directories;
     let rows = with_spinner("moving", backup::move_to_postgres(&data, keys.as_deref(), to)).await?;
-    context.confirm(&json!({ "rows": rows }), |_| {
+    context.show_after_change(&json!({ "rows": rows }), |_| {
         format!(
             "moved {}; start deltafan-center with --store.\nThe *.sqlite* files in {} have been deleted.",
             count(rows, "row"),

@@ -119,20 +119,23 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         }
         Action::Revoke { edge: Some(edge), .. } => {
             let revoked = context.publisher()?.revoke_edge(&edge).await?;
-            context
-                .confirm(&revoked, |_| format!("revoked {} of {edge}", count(revoked.tokens.len(), "token")));
+            context.show_after_change(&revoked, |_| {
+                format!("revoked {} of {edge}", count(revoked.tokens.len(), "token"))
+            });
             Ok(())
         }
         Action::Revoke { id, force: true, .. } => {
             let id = id.unwrap_or_default();
             let request = RevokeRequest { ids: vec![id.clone()] };
             context.publisher()?.revoke_tokens(&request).await?;
-            context.confirm(&request, |_| format!("revoked the token {id}"));
+            context.show_after_change(&request, |_| format!("revoked the token {id}"));
             Ok(())
         }
         Action::Revoke { id, .. } => {
             let revoked = context.publisher()?.revoke_token(&id.unwrap_or_default()).await?;
-            context.confirm(&revoked, |token| format!("revoked the {} token {}", token.role, token.id));
+            context.show_after_change(&revoked, |token| {
+                format!("revoked the {} token {}", token.role, token.id)
+            });
             Ok(())
         }
     }

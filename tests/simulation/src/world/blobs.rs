@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
-use deltafan_blobs::{BlobStore, Download, FetchError, Haul, Progress};
+use deltafan_blobs::{BlobStore, Download, FetchError, FetchedBlobs, Progress};
 use deltafan_center::machine::Read;
 use deltafan_core::{
     ChannelName, Value, ValueHash,
@@ -51,7 +51,7 @@ pub(super) trait Fetcher: 'static {
     /// Whether the fetch should go on.
     fn is_current(&self, world: &World) -> bool;
     fn ask(&self, world: &mut World, name: BlockName) -> Result<Bytes, FetchError>;
-    fn end(self, world: &mut World, outcome: Result<Haul, FetchError>);
+    fn end(self, world: &mut World, outcome: Result<FetchedBlobs, FetchError>);
 }
 
 impl World {
@@ -98,25 +98,25 @@ impl World {
 
     pub(super) fn fetch(&mut self, fetcher: impl Fetcher, store: &BlobStore, wants: &[Want]) {
         let downloads = wants.iter().map(|want| Download::new(store, want.clone())).collect();
-        self.after(0..1, |world| world.fetch_on(fetcher, downloads, Haul::default(), true));
+        self.after(0..1, |world| world.fetch_on(fetcher, downloads, FetchedBlobs::default(), true));
     }
 
     fn fetch_on(
         &mut self,
         fetcher: impl Fetcher,
         mut downloads: VecDeque<Download>,
-        mut haul: Haul,
+        mut fetched_blobs: FetchedBlobs,
         is_first: bool,
     ) {
         if !fetcher.is_current(self) {
             return;
         }
-        match self.fetch_a_block(&fetcher, &mut downloads, &mut haul, is_first) {
+        match self.fetch_a_block(&fetcher, &mut downloads, &mut fetched_blobs, is_first) {
             Ok(()) if !downloads.is_empty() => {
                 let delay_ms = if self.stormy { 1..1500 } else { 1..10 };
-                self.after(delay_ms, |world| world.fetch_on(fetcher, downloads, haul, false));
+                self.after(delay_ms, |world| world.fetch_on(fetcher, downloads, fetched_blobs, false));
             }
-            outcome => fetcher.end(self, outcome.map(|()| haul)),
+            outcome => fetcher.end(self, outcome.map(|()| fetched_blobs)),
         }
     }
 
@@ -124,7 +124,7 @@ impl World {
         &mut self,
         fetcher: &impl Fetcher,
         downloads: &mut VecDeque<Download>,
-        haul: &mut Haul,
+        fetched_blobs: &mut FetchedBlobs,
         is_first: bool,
     ) -> Result<(), FetchError> {
         let Some(download) = downloads.front_mut() else { return Ok(()) };
@@ -141,11 +141,11 @@ impl World {
             download.take(name, &block, is_whole)?;
             if name.offset == 0 && name.base.is_some() && matches!(download.progress()?, Progress::Done(_)) {
                 self.note(Fact::Happened("blob patched"));
-                haul.patches.push((name, block.into()));
+                fetched_blobs.patches.push((name, block.into()));
             }
         }
         if let Progress::Done(value) = download.progress()? {
-            haul.values.insert(value.hash(), value);
+            fetched_blobs.values.insert(value.hash(), value);
             downloads.pop_front();
         }
         Ok(())

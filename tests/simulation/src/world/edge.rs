@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use deltafan_blobs::{FetchError, Haul};
+use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_client::{
     Fault,
     machine::{Backoff, Effects, ErrorScope, Follower, Reaction, Route, poll},
@@ -88,7 +88,7 @@ impl Fetcher for FromRelay {
         world.block_from_relay(relay, name)
     }
 
-    fn end(self, world: &mut World, outcome: Result<Haul, FetchError>) {
+    fn end(self, world: &mut World, outcome: Result<FetchedBlobs, FetchError>) {
         let Some(EdgeProcess { follower, download, .. }) = &mut world.edges[self.edge].process else {
             return;
         };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use deltafan_blobs::{BlobStores, FetchError, Haul};
+use deltafan_blobs::{BlobStores, FetchError, FetchedBlobs};
 use deltafan_core::{
     Changes, ChannelName, Region,
     cursor::message_number,
@@ -103,7 +103,7 @@ impl Fetcher for FromCenter {
         world.block_from(world.ends[&self.link].1, &self.channel, name)
     }
 
-    fn end(self, world: &mut World, outcome: Result<Haul, FetchError>) {
+    fn end(self, world: &mut World, outcome: Result<FetchedBlobs, FetchError>) {
         world.with_relay(self.relay, |process, now| {
             process.replication.handle_downloaded(&self.channel, outcome, now)
         });

@@ -23,6 +23,7 @@ fn outcomes(bench: &mut Bench, number: u64) -> Vec<MessageOutcome> {
     results.edges.iter().map(|it| it.outcome).collect()
 }
 
+/// Every message up to `cursor` ran, except where `spans` say otherwise.
 fn results(cursor: u64, spans: impl IntoIterator<Item = Span>) -> Results {
     let mut results = Results { cursor, ..Results::default() };
     for span in spans {
@@ -44,8 +45,8 @@ fn an_edge_that_returns_after_its_timer_can_still_confirm_a_live_message() {
     send(&mut bench, seconds(24 * HOUR)).unwrap();
     bench.leave(RELAY, [1]);
     bench.pass(seconds(3 * HOUR));
-    // By now the edge's timer has run out, and it is not expected for this message. So only the first message
-    // can keep its entry.
+    // The edge has been away for longer than `forget_after`, so message 2 does not expect it. Only message 1 can keep
+    // its entry.
     send(&mut bench, seconds(24 * HOUR)).unwrap();
     bench.ack(RELAY, 2, [0]);
     bench.pass(seconds(3 * HOUR));
@@ -64,6 +65,7 @@ fn a_message_that_expired_unrun_never_reads_as_acked() {
     bench.leave(RELAY, [1, 2]);
     bench.ack(RELAY, 1, [0]);
     assert_eq!(outcomes(&mut bench, 1), [Ran, Pending, Pending]);
+    // The center deletes the expired message, which makes version 2.
     bench.pass(seconds(2));
     bench.rejoin(RELAY, [1]);
     bench.ack(RELAY, 2, [0, 1]);
@@ -94,7 +96,7 @@ fn a_full_channel_drops_its_oldest_messages_which_expire_for_whoever_missed_them
         assert_eq!(sent.number, Some(number));
         bench.ack(RELAY, sent.version.get(), [0]);
     }
-    assert!(bench.info().keys <= 5, "`last`, and two keys for each of two messages");
+    assert!(bench.info().keys <= 5, "the key `last`, and a body and an expiry for each of two messages");
     let newest = bench.served(RELAY).version;
     bench.ack(RELAY, newest, [1]);
     assert_eq!(
@@ -145,7 +147,7 @@ fn messages_that_an_edge_skipped_ahead_of_its_relay_do_not_read_as_run() {
 }
 
 #[test]
-fn what_a_relay_has_said_before_is_unknown_to_a_center_that_has_lost_it() {
+fn results_that_a_relay_does_not_repeat_read_as_unknown_if_the_center_has_lost_them() {
     let mut bench = fleet(Settings::default(), 1);
     for _ in 1..=2 {
         send(&mut bench, seconds(60)).unwrap();
@@ -167,7 +169,7 @@ fn a_missed_message_does_not_keep_the_ack_rate_alert_on() {
 }
 
 #[test]
-fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
+fn a_late_ack_does_not_count_a_cancelled_message_as_run_once_it_has_also_expired() {
     let mut bench = fleet(Settings::default(), 1);
     send(&mut bench, seconds(5)).unwrap();
     bench.write(Write::cancel(1)).unwrap();
@@ -233,8 +235,10 @@ fn a_wait_gives_up_only_when_its_own_message_can_no_longer_run() {
 }
 
 #[test]
-fn a_plain_ack_runs_messages_only_on_a_stock_client() {
+fn an_ack_without_results_counts_as_run_only_for_a_client_that_others_wrote() {
     let mut bench = fleet(Settings::default(), 0);
+    // The first is such a client. The second is deltafan's own, which sends results whenever it runs messages.
+    // The third is a gateway's client, which only receives.
     for (slot, release, only_receives) in
         [(0, "my-app/1.4", false), (1, "rust/0.1.0", false), (2, "nacos", true)]
     {
@@ -251,7 +255,7 @@ fn a_plain_ack_runs_messages_only_on_a_stock_client() {
 }
 
 #[test]
-fn a_message_that_failed_on_a_pod_does_not_pass_once_the_pod_is_gone() {
+fn a_message_that_failed_on_a_pod_still_counts_as_failed_once_the_pod_is_gone() {
     let mut bench = fleet(Settings::default(), 1);
     bench.relays[RELAY].presence = Presence::Ephemeral;
     bench.join(RELAY, "pod", 1, "");

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use deltafan_blobs::{FetchError, Haul};
+use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_core::limits::MAX_SUBSCRIPTIONS;
 use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
@@ -211,7 +211,7 @@ impl Channels {
     pub(super) fn take_downloaded(
         &mut self,
         name: &ChannelName,
-        result: Result<Haul, FetchError>,
+        result: Result<FetchedBlobs, FetchError>,
         now: Instant,
         actions: &mut Actions,
     ) -> Result<Vec<FromEdge>, Fault> {

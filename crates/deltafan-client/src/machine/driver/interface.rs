@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use deltafan_blobs::{FetchError, Haul};
+use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, ToEdge, Update};
 use deltafan_core::replica::Received;
@@ -63,7 +63,7 @@ pub enum Input {
     /// The reply to [`Action::Trade`].
     Traded(Result<Token, Fault>),
     /// The reply to [`Action::StartDownload`].
-    Downloaded { channel: ChannelName, result: Result<Haul, FetchError> },
+    Downloaded { channel: ChannelName, result: Result<FetchedBlobs, FetchError> },
     /// A reply to [`Action::FindDamagedBlobs`].
     BlobsDamaged { channel: ChannelName, blobs: Vec<Want> },
 }

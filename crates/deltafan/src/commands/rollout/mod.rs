@@ -102,13 +102,14 @@ async fn follow_newest(channel: &ChannelName, publisher: &Publisher, context: &C
     let version = publisher.rollout(channel).await?.version;
     let Some(rollout) = follow(publisher, channel, version, None, context).await? else {
         let status = publisher.status(channel, Some(version)).await?;
-        context.confirm(&status, |_| format!("the rollout of {channel} version {version} has ended"));
+        context
+            .show_after_change(&status, |_| format!("the rollout of {channel} version {version} has ended"));
         return verdict_by_status(&status);
     };
     let result = verdict(&rollout);
     // The error of a failed rollout has the same headline, which people need not read twice.
     if context.json || result.is_ok() {
-        context.confirm(&rollout, follow::headline);
+        context.show_after_change(&rollout, follow::headline);
     }
     result
 }
@@ -132,7 +133,7 @@ async fn promote(channel: &ChannelName, publisher: &Publisher, context: &Context
         failed: Some(failed),
     };
     let after = publisher.promote(channel, &command).await?;
-    context.confirm(&after, |after| describe_after("promoted", seen.version, after));
+    context.show_after_change(&after, |after| describe_after("promoted", seen.version, after));
     Ok(())
 }
 
@@ -140,7 +141,7 @@ async fn abort(channel: &ChannelName, publisher: &Publisher, context: &Context) 
     let version = publisher.rollout(channel).await?.version;
     let command = RolloutCommand { version: Some(version), ..RolloutCommand::default() };
     let after = publisher.abort(channel, &command).await?;
-    context.confirm(&after, |after| describe_after("aborted", version, after));
+    context.show_after_change(&after, |after| describe_after("aborted", version, after));
     Ok(())
 }
 
@@ -160,7 +161,7 @@ async fn show_or_change_policy(
     if *change == SettingsChange::default() {
         return context.show(&publisher.settings(channel).await?, describe);
     }
-    context.confirm(&publisher.change_settings(channel, change).await?, describe);
+    context.show_after_change(&publisher.change_settings(channel, change).await?, describe);
     Ok(())
 }
 

@@ -15,17 +15,18 @@ use crate::machine::running::work::Work;
 /// The most authors that a refusal names.
 const NAMED_AUTHORS: usize = 20;
 
-/// `earlier` tells which version to restore if the request names none.
+/// Drafts a new version with earlier content, which a job rebuilds from the store's rows. `default_target` tells which
+/// version to restore if the request names none.
 pub(crate) fn roll_back(
     latest: &Latest,
     author: String,
     request: RollbackRequest,
-    earlier: impl FnOnce() -> Option<Version>,
+    default_target: impl FnOnce() -> Option<Version>,
 ) -> Result<Drafting, Refusal> {
     latest.check_writable(Some(ChannelKind::State))?;
     latest.check_exists()?;
     latest.check_version(request.if_version)?;
-    let Some(version) = request.to.or_else(earlier) else {
+    let Some(version) = request.to.or_else(default_target) else {
         let message = format!(
             "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \
              name a version with --to",
@@ -40,6 +41,7 @@ pub(crate) fn roll_back(
     let mut proposal = Proposal::new(latest, author, Cause::Rollback)?.with_note(request.message)?;
     proposal.restored = Some(version);
     proposal.undone = Some(undone_by_restoring(&latest.committed.history, version));
+    // A rollback goes to all edges at once. If the channel has a rollout policy, history records that it was skipped.
     proposal.skips_policy = proposal.record.policy.is_some();
     Ok(Work::reading(rewind.scan(), move |rows| Ok(proposal.with_content(rewind.content(&rows?)?))))
 }
@@ -83,7 +85,8 @@ fn check_one_author(latest: &Latest, restored: Version) -> Result<(), Refusal> {
 /// Who made the changes that lead from `restored` to the newest content.
 fn authors_of_changes_since(history: &History, restored: Version) -> BTreeSet<&str> {
     let mut authors = BTreeSet::new();
-    // The newest version whose changes may still be in the content.
+    // Walk from the newest version back, and at each rollback skip the versions that it undid. Versions above this one
+    // are being skipped.
     let mut in_effect = Version::MAX;
     for (summary, before) in history.summaries().rev().zip(history.summaries().rev().skip(1)) {
         let version = summary.position.version;
