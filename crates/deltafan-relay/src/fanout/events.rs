@@ -31,7 +31,7 @@ impl Shard {
             }
             ShardEvent::Unlinked => self.set_link(Link::Expected),
             ShardEvent::Stale => self.set_link(Link::Lost),
-            ShardEvent::Supplied(is_supplied) => {
+            ShardEvent::Supplied { is_supplied } => {
                 self.context.is_supplied = is_supplied;
                 for id in self.subscriber_ids() {
                     self.wake(id);

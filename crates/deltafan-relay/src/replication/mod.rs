@@ -222,7 +222,7 @@ impl Replication {
     pub fn handle_link_lost(&mut self, now: Instant) {
         match std::mem::replace(&mut self.uplink, Uplink::None) {
             Uplink::None => return,
-            Uplink::CutOff => self.tell_all(ShardEvent::Supplied(false)),
+            Uplink::CutOff => self.tell_all(ShardEvent::Supplied { is_supplied: false }),
             Uplink::Center => {
                 self.stale_at = Some(now + STALE_AFTER);
                 self.tell_all(ShardEvent::Unlinked);
@@ -300,7 +300,11 @@ impl Replication {
         for channel in Vec::from_iter(self.channels.keys().cloned()) {
             self.follow(&channel);
         }
-        self.tell_all(if place.is_cut_off { ShardEvent::Supplied(true) } else { ShardEvent::Linked });
+        self.tell_all(if place.is_cut_off {
+            ShardEvent::Supplied { is_supplied: true }
+        } else {
+            ShardEvent::Linked
+        });
         self.resume_downloads(now);
     }
 

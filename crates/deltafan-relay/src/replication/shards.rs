@@ -18,9 +18,9 @@ pub enum ShardEvent {
     Unlinked,
     /// The link has been down for long enough to tell the edges.
     Stale,
-    /// A link to a parent that has lost the center has begun (true) or ended (false). While it lasts, the relay may
+    /// A link to a parent that has lost the center has begun or ended. While it lasts, the relay may
     /// still be given a channel that it does not hold.
-    Supplied(bool),
+    Supplied { is_supplied: bool },
     /// The center's signing keys, and perhaps its revocations, have changed.
     Keys(Arc<[UpdateKey]>),
     /// A channel's new record.

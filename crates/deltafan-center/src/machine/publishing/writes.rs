@@ -211,7 +211,7 @@ impl Drafter<'_> {
             }
             Ok(edit)
         };
-        drafting.map(|drafted| drafted.and_then(check)).light_if(false)
+        drafting.map(|drafted| drafted.and_then(check)).heavy()
     }
 
     /// Turning validation on checks the newest content, and any that a failed rollout would restore.
@@ -230,7 +230,7 @@ impl Drafter<'_> {
             validator.check(&Manifest::default(), &newest.content)?;
             validator.check(&newest.content, &stable.content).and(drafted)
         };
-        Ok(drafting.map(check).light_if(false))
+        Ok(drafting.map(check).heavy())
     }
 
     fn rollback_target(&self) -> Option<Version> {

@@ -42,7 +42,7 @@ impl<Made: 'static> Work<Made> {
     where
         Made: Send,
     {
-        Self::new(|| made).light_if(true)
+        Self::new(|| made).light()
     }
 
     /// Work on the rows of `scan`.
@@ -61,6 +61,15 @@ impl<Made: 'static> Work<Made> {
     /// Marks work as light: quicker to do than to hand to another thread. Work that reads rows is never light.
     pub(crate) fn light_if(self, is_light: bool) -> Self {
         Self { is_light: is_light && self.scan.is_none(), ..self }
+    }
+
+    pub(crate) fn light(self) -> Self {
+        self.light_if(true)
+    }
+
+    /// Marks work that must go to another thread.
+    pub(crate) fn heavy(self) -> Self {
+        Self { is_light: false, ..self }
     }
 
     pub(crate) fn is_light(&self) -> bool {

@@ -37,7 +37,7 @@ fn find_value(log: &Committed, key: Key, version: Option<Version>) -> Prepared<V
         content.get(key.as_str()).cloned().ok_or_else(missing)
     });
     // The work is light only for the newest version, which needs no stored rows.
-    Ok(work.light_if(true))
+    Ok(work.light())
 }
 
 impl Read<HashSet<ValueHash>> {
