@@ -8,7 +8,7 @@ import { pullUpdates } from "./transports/pull.js";
 import { readEvents } from "./transports/sse.js";
 import type { Endpoint, Stream, Transport, TransportName } from "./transports/transport.js";
 import { WebSocketTransport } from "./transports/websocket.js";
-import type { RelayMessage, WireUpdate } from "./wire.js";
+import type { RelayMessage } from "./wire.js";
 
 const TRANSPORTS: Record<TransportName, (endpoint: Endpoint) => Transport> = {
   websocket: (endpoint) => new WebSocketTransport(endpoint),
