@@ -41,34 +41,54 @@ impl clap::Args for Channels {
         let flag = |name: &'static str, value: &'static str, help: &'static str| {
             Arg::new(name).long(name).value_name(value).help(help).action(ArgAction::Append)
         };
-        let start_at_help = "Where an id that the center has never seen begins \
+        let start_at_help = "Choose where an id that the center has never seen begins \
                              [default: oldest, or now if a label names the channel]";
         let parse_start_at = PossibleValuesParser::new(["oldest", "now"])
             .map(|word| if word == "now" { StartAt::Now } else { StartAt::Oldest });
         command.args([
-            flag("channel", "CHANNEL", "A channel to follow; {edge} and {label.NAME} stand for the token's")
-                .value_parser(parse_channel)
-                .required(true),
-            flag("dir", "DIR", "The directory to keep equal to it; with --exec, where to keep the cursor")
-                .required(true),
-            flag("check", "CMD", "Run before the swap, with DELTAFAN_DIR naming the staged copy"),
-            flag("reload", "CMD", "Run after the swap; if it fails, the last good content returns"),
+            flag(
+                "channel",
+                "CHANNEL",
+                "Follow this channel. {edge} and {label.NAME} are filled in from the token.",
+            )
+            .value_parser(parse_channel)
+            .required(true),
+            flag(
+                "dir",
+                "DIR",
+                "Keep this directory equal to the channel. With --exec, keep the cursor here.",
+            )
+            .required(true),
+            flag(
+                "check",
+                "CMD",
+                "Run this before the files change. DELTAFAN_DIR names a copy of the new ones.",
+            ),
+            flag(
+                "reload",
+                "CMD",
+                "Run this after the files change. If it fails, the last good content returns.",
+            ),
             flag(
                 "overlay",
                 "CHANNEL",
-                "A channel whose files lie over those before it; it may be unpublished",
+                "Lay this channel's files over those before it. It may be unpublished.",
             )
             .value_parser(parse_channel)
             .help_heading(FILES),
             flag(
                 "health",
                 "CMD",
-                "Run repeatedly after a reload; if it fails, the last good content returns",
+                "Run this repeatedly after a reload. If it fails, the last good content returns.",
             )
             .help_heading(HEALTH),
-            flag("exec", "CMD", "Run for each message of a message channel, with the body on standard input")
-                .help_heading(MESSAGES),
-            flag("exec-batch", "N", "Give --exec up to N waiting messages at once, one a line")
+            flag(
+                "exec",
+                "CMD",
+                "Run this for each message of a message channel, with the body on standard input.",
+            )
+            .help_heading(MESSAGES),
+            flag("exec-batch", "N", "Give --exec up to N waiting messages at once, one a line.")
                 .value_parser(value_parser!(NonZeroU32))
                 .help_heading(MESSAGES),
             flag("max-attempts", "N", "Give a message up after N failures [default: never]")
@@ -78,7 +98,7 @@ impl clap::Args for Channels {
             // This has a hidden value, because clap remembers where each use of a flag stood only if the flag has one.
             Arg::new("at-most-once")
                 .long("at-most-once")
-                .help("Never run a message twice, even after a failure or a crash; for reboots")
+                .help("Never run a message twice, even after a failure or a crash. Use it for reboots.")
                 .action(ArgAction::Append)
                 .num_args(0)
                 .default_missing_value("true")

@@ -85,23 +85,23 @@ impl FromArgMatches for Args {
     }
 }
 
-/// Ask the running agent; exits 0 only if it reaches the center and has applied the newest versions
+/// Ask the running agent. The exit status is 0 only if it reaches the center and has applied the newest versions.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan agent status --dir /etc/nginx/waf")]
 pub(crate) struct StatusArgs {
-    /// Any --dir of that agent
+    /// Find the agent by any of its --dir directories.
     #[arg(long, value_name = "DIR")]
     pub(crate) dir: PathBuf,
-    /// Print JSON
+    /// Print JSON.
     #[arg(long)]
     pub(crate) json: bool,
 }
 
-/// Keep directories equal to channels, or run their messages
+/// Keep directories equal to channels, or run their messages.
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Settings {
-    /// A relay's base address; give several to fail over between them
+    /// Connect to the relay at this base address. Give several to fail over between them.
     #[arg(
         long = "relay",
         value_name = "URL",
@@ -110,50 +110,50 @@ pub(crate) struct Settings {
         required = true
     )]
     pub(crate) relays: Vec<String>,
-    /// A file holding the edge or enrolment token; read again whenever the agent connects
+    /// Read the edge or enrolment token from this file, each time that the agent connects.
     #[arg(long, value_name = "FILE", env = "DELTAFAN_TOKEN_FILE")]
     pub(crate) token_file: PathBuf,
-    /// This edge's id, unique in the fleet
+    /// Use this edge id, which must be unique in the fleet.
     #[arg(long, value_name = "ID", env = "DELTAFAN_EDGE")]
     pub(crate) edge: EdgeId,
-    /// A label that rollouts and status can select by
+    /// Give the edge a label, by which rollouts and status can select it.
     #[arg(long = "label", value_name = "K=V")]
     pub(crate) labels: Vec<Labels>,
 
     #[command(flatten)]
     pub(crate) channels: Channels,
 
-    /// The time limit of each command
+    /// Kill a command that runs for longer than this.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_period)]
     pub(crate) command_timeout: Duration,
 
-    /// The mode of the files written, in octal; those that were pushed as executable get x with each r
+    /// Write files with this mode, in octal. Those that were pushed as executable get x wherever they have r.
     #[arg(long, value_name = "MODE", default_value = "0640", value_parser = parse_file_mode, help_heading = FILES)]
     pub(crate) file_mode: u32,
-    /// The mode of the files that match, such as '*.key=0600'; the last match wins
+    /// Use another mode for the files that match, such as '*.key=0600'. The last match wins.
     #[arg(long = "mode", value_name = "GLOB=MODE", help_heading = FILES)]
     pub(crate) modes: Vec<ModeRule>,
-    /// The owner of the files written
+    /// Give the written files to this owner.
     #[arg(long, value_name = "USER[:GROUP]", value_parser = parse_owner, help_heading = FILES)]
     pub(crate) owner: Option<Owner>,
-    /// What becomes of the files when their channel is deleted
+    /// Choose what becomes of the files when their channel is deleted.
     #[arg(long, value_enum, default_value = "keep", help_heading = FILES)]
     pub(crate) on_delete: OnDelete,
 
-    /// For how long --health runs after a reload
+    /// Go on running --health for this long after a reload.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_period, help_heading = HEALTH)]
     pub(crate) health_for: Duration,
-    /// The pause before each run of --health; twice this after a failure
+    /// Pause for this long before each run of --health, and for twice as long after a failure.
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_period, help_heading = HEALTH)]
     pub(crate) health_interval: Duration,
-    /// The failures of --health in a row that take a version back
+    /// Take a version back after this many failures of --health in a row.
     #[arg(long, value_name = "N", default_value = "3", help_heading = HEALTH)]
     pub(crate) health_failures: NonZeroU32,
 
-    /// Trust the certificates in this PEM file instead of the system's
+    /// Trust the certificates in this PEM file, and not the system's.
     #[arg(long, value_name = "FILE", env = "DELTAFAN_CA_FILE", help_heading = CONNECTION)]
     pub(crate) ca_file: Option<PathBuf>,
-    /// The transports to try, best first
+    /// Try these transports, the best first.
     #[arg(
         long = "transport",
         value_name = "LIST",
@@ -162,23 +162,23 @@ pub(crate) struct Settings {
         help_heading = CONNECTION
     )]
     pub(crate) transports: Vec<Transport>,
-    /// How long a relay may take to accept a connection
+    /// Give a relay this long to accept a connection.
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_period, help_heading = CONNECTION)]
     pub(crate) connect_timeout: Duration,
-    /// How long a relay may then stay silent
+    /// Leave a relay that stays silent for this long.
     #[arg(long, value_name = "DURATION", default_value = "40s", value_parser = parse_period, help_heading = CONNECTION)]
     pub(crate) silence_timeout: Duration,
-    /// How often a quiet connection is pinged, such as 5m on a metered link; it adds to --silence-timeout
+    /// Ping a quiet connection this often, such as 5m on a metered link. This time is added to --silence-timeout.
     #[arg(long, value_name = "DURATION", value_parser = parse_period, help_heading = CONNECTION)]
     pub(crate) heartbeat: Option<Duration>,
-    /// About how often to pull in case an update was lost, and to try a better transport
+    /// Pull about this often in case an update was lost, and try a better transport then.
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_period, help_heading = CONNECTION)]
     pub(crate) safety_pull_interval: Duration,
 
-    /// Apply the newest versions and exit: 0 if they were acked, 3 if one was rejected, 1 if none came
+    /// Apply the newest versions and exit. The status is 0 if they were acked, 3 if one was rejected, and 1 if none came.
     #[arg(long, help_heading = MONITORING)]
     pub(crate) once: bool,
-    /// How long --once may take
+    /// Let --once take this long.
     #[arg(
         long,
         value_name = "DURATION",
@@ -188,16 +188,16 @@ pub(crate) struct Settings {
         help_heading = MONITORING
     )]
     pub(crate) timeout: Duration,
-    /// Serve /metrics, /healthz and /readyz at this address, to anyone who can reach it
+    /// Serve /metrics, /healthz and /readyz at this address, to anyone who can reach it.
     #[arg(long, value_name = "ADDR", help_heading = MONITORING)]
     pub(crate) metrics: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum OnDelete {
-    /// Leave the last content in place
+    /// Leave the last content in place.
     Keep,
-    /// Empty the directory, through --check and --reload
+    /// Empty the directory, with --check and --reload as for any version.
     Empty,
 }
 
