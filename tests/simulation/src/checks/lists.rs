@@ -44,7 +44,7 @@ struct Known {
     comings: Vec<(Place, u64)>,
     /// The relays that have it, each with the report that said so.
     relays: BTreeMap<Relay, Place>,
-    /// The same for relays that the center has lost, unless it has heard of the edge since.
+    /// The same for relays that the center has lost, unless the edge has since spoken on another.
     lost_relays: BTreeMap<Relay, Place>,
     last_contact_ms: u64,
 }
@@ -80,6 +80,8 @@ pub(super) struct Lists<'a> {
     /// The center has shown the edges that it heard of before this place, so it must have stored them.
     shown: BTreeMap<Channel, Place>,
     is_store_failing: bool,
+    /// The relays that have announced all their edges on their present links. What they say now is news.
+    reported: BTreeSet<Relay>,
     /// The center takes no answers from relays that hold another history of these.
     diverged: BTreeSet<Channel>,
     /// The calls to forget each edge that are under way.
@@ -106,6 +108,7 @@ impl<'a> Lists<'a> {
             durable_in_backup: 0,
             shown: BTreeMap::new(),
             is_store_failing: false,
+            reported: BTreeSet::new(),
             diverged: BTreeSet::new(),
             forgetting: BTreeMap::new(),
             forgotten: BTreeSet::new(),
@@ -232,10 +235,9 @@ impl<'a> Lists<'a> {
             Fact::Heard { edge, relay, news } => self.hear(edge, relay, news),
             Fact::RelayLost { relay } => self.lose_relay(relay),
             Fact::RelayReported { relay } => {
+                self.reported.insert(relay);
                 for known in self.memory.edges.values_mut() {
-                    if known.lost_relays.contains_key(&relay) {
-                        known.lost_relays.clear();
-                    }
+                    known.lost_relays.remove(&relay);
                 }
                 self.drop_pods_that_were_on_no_list();
             }
@@ -254,6 +256,7 @@ impl<'a> Lists<'a> {
             Fact::Status(Status { channel, asked_at, .. }) => self.note_shown(channel, asked_at),
             Fact::Counted { edge, asked_at, .. } => self.note_shown(self.run.edges[&edge].channel, asked_at),
             Fact::CenterCrashed => {
+                self.reported.clear();
                 let stored = self.after_a_crash();
                 let before = std::mem::replace(&mut self.memory, stored);
                 // The store may have had these after all, and their timers may then drop them.
@@ -331,6 +334,13 @@ impl<'a> Lists<'a> {
     }
 
     fn hear(&mut self, edge: Edge, relay: Relay, news: News) {
+        let has_spoken = matches!(news, News::Acked(_) | News::Rejected(_) | News::Goodbye);
+        if let Some(known) = self.memory.edges.get_mut(&edge)
+            && self.reported.contains(&relay)
+            && (matches!(news, News::Online { .. }) || (has_spoken && known.relays.contains_key(&relay)))
+        {
+            known.lost_relays.clear();
+        }
         match news {
             News::Online { is_current } => {
                 // The center may have taken it off already, and must now list it once more.
@@ -351,7 +361,7 @@ impl<'a> Lists<'a> {
                     *self.departures.entry(self.run.edges[&edge].channel).or_default() += 1;
                 }
                 let Some(known) = self.memory.edges.get_mut(&edge) else { return };
-                known.lost_relays.clear();
+                known.lost_relays.remove(&relay);
                 if news == News::Left && known.relays.remove(&relay).is_some() {
                     known.last_contact_ms = self.clock_ms;
                 }
@@ -393,7 +403,7 @@ impl<'a> Lists<'a> {
         });
         known.comings.push((self.place, self.clock_ms));
         known.relays.entry(relay).or_insert(self.place);
-        known.lost_relays.clear();
+        known.lost_relays.remove(&relay);
 
         let missed = List::Version(channel, known.first_version)..=List::Version(channel, u64::MAX);
         let mut lists: Vec<_> = self.memory.opened_at.range(missed).map(|(list, _)| *list).collect();
@@ -422,6 +432,7 @@ impl<'a> Lists<'a> {
     }
 
     fn lose_relay(&mut self, relay: Relay) {
+        self.reported.remove(&relay);
         for known in self.memory.edges.values_mut() {
             if let Some(heard_at) = known.relays.remove(&relay) {
                 known.lost_relays.insert(relay, heard_at);

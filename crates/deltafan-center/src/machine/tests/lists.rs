@@ -329,15 +329,58 @@ fn an_id_stays_taken_if_its_pod_returns_while_the_center_looks() {
     assert!(bench.response(question).and_then(Reply::into_body::<bool>).unwrap());
 }
 
-/// A restarted center whose one pod was last on both `RELAY` and the relay that this returns.
-fn restarted_with_a_pod_on_two_relays() -> (Bench, usize) {
+/// A center whose one pod is on both `RELAY` and the relay that this returns.
+fn with_a_pod_on_two_relays() -> (Bench, usize) {
     let mut bench = fleet_of(Presence::Ephemeral, 1);
     let second = bench.add_relay("us");
     bench.relays[second].presence = Presence::Ephemeral;
     bench.join(second, "e", 1, "");
+    (bench, second)
+}
+
+fn restarted_with_a_pod_on_two_relays() -> (Bench, usize) {
+    let (mut bench, second) = with_a_pod_on_two_relays();
     bench.pass(seconds(3));
     bench.restart();
     (bench, second)
+}
+
+#[test]
+fn a_pod_that_leaves_one_relay_is_expected_until_its_lost_relay_is_back_without_it() {
+    let (mut bench, second) = with_a_pod_on_two_relays();
+    bench.disconnect(second);
+    bench.leave(RELAY, [0]);
+    bench.pass(seconds(180));
+    bench.put("a", "2");
+    assert_eq!(bench.status_of(2).counts.expected, 1);
+
+    bench.relays[second].online.clear();
+    bench.connect(second);
+    bench.put("a", "3");
+    assert_eq!(bench.status_of(3).counts.expected, 0);
+}
+
+#[test]
+fn a_pod_that_answers_on_one_relay_has_left_the_one_that_was_lost_before() {
+    let (mut bench, second) = with_a_pod_on_two_relays();
+    bench.disconnect(second);
+    bench.put("a", "2");
+    bench.ack(RELAY, 2, [0]);
+    bench.leave(RELAY, [0]);
+    bench.put("a", "3");
+    assert_eq!(bench.status_of(3).counts.expected, 0);
+}
+
+#[test]
+fn a_relay_that_came_back_without_a_pod_does_not_keep_it_when_it_is_lost_again() {
+    let (mut bench, second) = with_a_pod_on_two_relays();
+    bench.disconnect(second);
+    bench.relays[second].online.clear();
+    bench.connect(second);
+    bench.disconnect(second);
+    bench.leave(RELAY, [0]);
+    bench.put("a", "2");
+    assert_eq!(bench.status_of(2).counts.expected, 0);
 }
 
 #[test]

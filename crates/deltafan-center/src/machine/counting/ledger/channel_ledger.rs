@@ -1,7 +1,7 @@
 //! One channel's part of the ledger. It follows edges as they come and go.
 //!
 //! The center cannot tell in which order two relays heard from one edge. So an edge is online while any relay
-//! has a slot for it.
+//! has a slot for it, and is lost while any relay that had one is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::Instant;
 use deltafan_core::{ChannelName, EdgeId, Presence, Profile, Version};
 use deltafan_link::{Announcement, Slots};
 use deltafan_server::quota::Full;
+use smallvec::SmallVec;
 
 use super::channel_log::ChannelContext;
 use super::entries::Entries;
@@ -21,7 +22,7 @@ use super::indexes::awaited_names::MAX_AWAITED_NAMES;
 use super::indexes::duplicates::{Duplicates, EntryName};
 use super::reports::wave_places::place;
 use super::slots::{Shard, SlotTables};
-use super::standing::{Contact, Standing};
+use super::standing::{Contact, OtherRelay, Standing};
 use super::storing::pages::StoredEntry;
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::RelayId;
@@ -145,11 +146,10 @@ impl ChannelLedger {
                 self.note_overlap(id, indexes, context);
             }
         }
-        self.set_contact(id, shard.relay, Contact::Online, indexes, context);
+        self.note_contact(id, shard.relay, Contact::Online, indexes, context);
     }
 
-    /// Frees a slot, and returns the entry that had it. If its edge has no other slot, its contact becomes
-    /// `away`.
+    /// Frees a slot, and returns the entry that had it. `away` is the edge's contact on that relay.
     pub(super) fn release(
         &mut self,
         shard: Shard,
@@ -159,14 +159,37 @@ impl ChannelLedger {
         context: &ChannelContext,
     ) -> Option<EntryId> {
         let id = self.slots.release(shard, number)?;
-        match self.slots.slots_of(id).last() {
-            Some((other, _)) => {
-                self.note_overlap(id, indexes, context);
-                self.set_contact(id, other.relay, Contact::Online, indexes, context);
-            }
-            None => self.set_contact(id, shard.relay, away, indexes, context),
+        if self.slots.slots_of(id).next().is_some() {
+            self.note_overlap(id, indexes, context);
         }
+        self.note_contact(id, shard.relay, away, indexes, context);
         Some(id)
+    }
+
+    /// Takes the edge's contact on one relay, and works out its contact on the whole. No relay speaks for another.
+    pub(super) fn note_contact(
+        &mut self,
+        id: EntryId,
+        relay: RelayId,
+        contact: Contact,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) {
+        let Some(entry) = self.entries.get(id) else { return };
+        let linked = || self.slots.slots_of(id).map(|(shard, _)| shard.relay);
+        let mut lost = SmallVec::<[RelayId; 3]>::new();
+        lost.extend((contact == Contact::Lost).then_some(relay));
+        lost.extend(entry.standing.lost_relays().filter(|other| *other != relay));
+        lost.retain(|lost| linked().all(|linked| linked != *lost));
+
+        let (first, contact) = match (linked().last(), lost.first()) {
+            (Some(newest), _) => (newest, Contact::Online),
+            (None, Some(lost)) => (*lost, Contact::Lost),
+            (None, None) => (relay, Contact::Offline),
+        };
+        let other_lost = lost.iter().copied().find(|other| *other != first).map(OtherRelay::Lost);
+        let other = other_lost.or_else(|| linked().find(|other| *other != first).map(OtherRelay::Linked));
+        self.set_contact(id, first, other, contact, indexes, context);
     }
 
     /// Frees one slot of a link that has ended, and returns its entry. `None` if no slot was left.
@@ -189,8 +212,8 @@ impl ChannelLedger {
         context: &ChannelContext,
     ) {
         if self.entries.get(id).is_some_and(|entry| entry.standing.is_offline()) {
-            self.set_contact(id, relay, Contact::Online, indexes, context);
-            self.set_contact(id, relay, Contact::Offline, indexes, context);
+            self.set_contact(id, relay, None, Contact::Online, indexes, context);
+            self.set_contact(id, relay, None, Contact::Offline, indexes, context);
         }
     }
 
@@ -200,6 +223,7 @@ impl ChannelLedger {
         &mut self,
         id: EntryId,
         relay: RelayId,
+        other_relay: Option<OtherRelay>,
         contact: Contact,
         indexes: &mut Indexes,
         context: &ChannelContext,
@@ -231,7 +255,6 @@ impl ChannelLedger {
         if contact != entry.standing.contact || relay != entry.standing.relay {
             indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         }
-        let other_relay = self.slots.slots_of(id).map(|(shard, _)| shard.relay).find(|other| *other != relay);
         self.entries_mut().set_contact(id, relay, other_relay, contact, listed_until, context.now);
         if contact == Contact::Online {
             self.place(&[id], context);
@@ -400,8 +423,8 @@ impl ChannelLedger {
     /// Lists the channel in the indexes by which sweeps find lost edges, and ephemeral edges that are away.
     fn index_absence(&self, id: EntryId, indexes: &mut Indexes) {
         let Some(Entry { standing, .. }) = self.entries.get(id) else { return };
-        if standing.contact == Contact::Lost {
-            self.list_in(indexes.lost.entry(standing.relay).or_default());
+        for relay in standing.lost_relays() {
+            self.list_in(indexes.lost.entry(relay).or_default());
         }
         if standing.is_ephemeral() && !standing.is_online() {
             self.list_in(&mut indexes.with_ephemeral_away);

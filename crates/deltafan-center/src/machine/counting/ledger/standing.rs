@@ -21,6 +21,23 @@ pub(crate) enum Contact {
     Retired,
 }
 
+/// A second relay that may have the edge. Nothing tells which of two connections is alive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum OtherRelay {
+    /// It has a slot for the edge.
+    Linked(RelayId),
+    /// It had one when the center lost it. That stands until the relay is back or forgotten, or until the edge
+    /// shows a sign of life on its first relay.
+    Lost(RelayId),
+}
+
+impl OtherRelay {
+    pub(super) fn id(self) -> RelayId {
+        let (Self::Linked(id) | Self::Lost(id)) = self;
+        id
+    }
+}
+
 /// How far an edge has come on a message channel. Unlike an ack, this is never taken back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Cursor {
@@ -48,9 +65,7 @@ pub(crate) struct Standing {
     pub(crate) contact: Contact,
     /// The relay that has it, or last had it.
     pub(crate) relay: RelayId,
-    /// A second relay that has it, or had it when the center stopped. Nothing tells which of the two
-    /// connections is alive.
-    pub(crate) other_relay: Option<RelayId>,
+    pub(crate) other_relay: Option<OtherRelay>,
     pub(crate) presence: Presence,
     /// Whether its acks say only that it has received a version.
     pub(crate) only_receives: bool,
@@ -76,17 +91,37 @@ pub(crate) struct Standing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class {
     relay: RelayId,
+    other_relay: Option<OtherRelay>,
     contact: Contact,
     presence: Presence,
 }
 
 impl Standing {
     pub(super) fn of_class(class: Class) -> Self {
-        Self { relay: class.relay, contact: class.contact, presence: class.presence, ..Self::default() }
+        let Class { relay, other_relay, contact, presence } = class;
+        Self { relay, other_relay, contact, presence, ..Self::default() }
     }
 
     pub(super) fn class(&self) -> Class {
-        Class { relay: self.relay, contact: self.contact, presence: self.presence }
+        let Self { relay, other_relay, contact, presence, .. } = *self;
+        Class { relay, other_relay, contact, presence }
+    }
+
+    /// The relays that the center has lost, and behind which the edge may be running still.
+    pub(super) fn lost_relays(&self) -> impl Iterator<Item = RelayId> + use<> {
+        let first = (self.contact == Contact::Lost).then_some(self.relay);
+        let other = self.other_relay.filter(|other| matches!(other, OtherRelay::Lost(_)));
+        first.into_iter().chain(other.map(OtherRelay::id))
+    }
+
+    pub(super) fn names(&self, relay: RelayId) -> bool {
+        self.relay == relay || self.other_relay.is_some_and(|other| other.id() == relay)
+    }
+
+    /// Notes that the edge has just been heard on a connection that a linked relay holds. An edge has one
+    /// connection at a time, so it has left any relay that was lost before.
+    pub(super) fn note_live_connection(&mut self) {
+        self.other_relay.take_if(|other| matches!(other, OtherRelay::Lost(_)));
     }
 
     /// The newest version that this standing names. For later ones only its class matters.

@@ -38,7 +38,7 @@ use self::paged::{PAGE_ROWS, Paged};
 use self::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
 use super::entry::{Details, Entry, EntryId, SharedDetails};
 use super::judging::target::Target;
-use super::standing::{Contact, Standing};
+use super::standing::{Contact, OtherRelay, Standing};
 use super::storing::unsaved::Unsaved;
 use crate::machine::delivering::relays::RelayId;
 use crate::machine::running::time::{Now, WallMs};
@@ -193,7 +193,7 @@ impl Entries {
         &mut self,
         id: EntryId,
         relay: RelayId,
-        other_relay: Option<RelayId>,
+        other_relay: Option<OtherRelay>,
         contact: Contact,
         listed_until: Version,
         now: Now,

@@ -22,7 +22,7 @@ use super::entries::exceptions::{Exceptions, Numbers};
 use super::entry::{Entry, EntryId};
 use super::indexes::Indexes;
 use super::slots::Shard;
-use super::standing::{Contact, Cursor};
+use super::standing::{Contact, Cursor, Standing};
 
 /// How the releases of deltafan's own clients begin. These clients give results whenever they run messages.
 const OWN_CLIENTS: [&str; 2] = ["rust/", "typescript/"];
@@ -105,6 +105,7 @@ pub(super) fn enter_report(
     let mut reading =
         Reading { ledger, indexes, context, source, passing: BTreeMap::new(), leaving: Vec::new(), heard };
     reading.take_announcements(&mut report, trust);
+    reading.take_live_connections(&report);
     reading.take_answers(&mut report, trust);
     reading.take_notes(&report);
     reading.take_departures(&report);
@@ -157,7 +158,31 @@ impl Reading<'_> {
                 }
             }
         }
-        self.ledger.entries_mut().change(&subscribed, |standing| standing.said_goodbye = false);
+        let is_news = !self.source.is_catching_up;
+        self.ledger.entries_mut().change(&subscribed, |standing| {
+            standing.said_goodbye = false;
+            if is_news {
+                standing.note_live_connection();
+            }
+        });
+    }
+
+    /// Notes the edges that have just spoken on this shard's connections, where that shows that they have left
+    /// a lost relay.
+    fn take_live_connections(&mut self, report: &ChannelReport) {
+        let has_two_places = |standing: &Standing| standing.is_online() && standing.lost_relays().count() > 0;
+        if self.source.is_catching_up
+            || self.indexes.lost.is_empty()
+            || !self.ledger.entries().has_any(has_two_places)
+        {
+            return;
+        }
+        let acks = report.acked.iter().map(|line| &line.slots);
+        let nacks = report.rejected.iter().map(|line| &line.slots);
+        for slots in acks.chain(nacks).chain([&report.goodbye]) {
+            let ids = self.ledger.slots().entries_in(self.source.shard, slots);
+            self.ledger.entries_mut().change(&ids, Standing::note_live_connection);
+        }
     }
 
     fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
@@ -293,7 +318,11 @@ impl Reading<'_> {
         self.ledger.entries_mut().change(&said_goodbye, |standing| standing.said_goodbye = true);
         let table_size = self.ledger.slots().size_of(self.source.shard.link) as u32;
         for slot in report.left.range(..table_size) {
-            let is_sent_away = self.source.is_draining && !report.goodbye.contains(slot);
+            let has_moved = || {
+                let id = self.ledger.slots().entry_in(self.source.shard, slot);
+                id.is_some_and(|id| self.ledger.is_on_two_relays(id))
+            };
+            let is_sent_away = self.source.is_draining && !report.goodbye.contains(slot) && !has_moved();
             self.release(slot, if is_sent_away { Contact::Lost } else { Contact::Offline });
         }
         let is_online =

@@ -3,7 +3,7 @@
 use deltafan_core::{Answers, Presence, Version, is_default};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::counting::ledger::standing::{Contact, Cursor, Standing, WavePlace};
+use crate::machine::counting::ledger::standing::{Contact, Cursor, OtherRelay, Standing, WavePlace};
 use crate::machine::delivering::relays::RelayId;
 
 #[derive(Serialize, Deserialize)]
@@ -50,7 +50,7 @@ impl From<Standing> for StoredStanding {
             gave_up: standing.gave_up,
             contact,
             relay: standing.relay,
-            other_relay: standing.other_relay,
+            other_relay: standing.other_relay.map(OtherRelay::id),
             presence: standing.presence,
             only_receives: standing.only_receives,
             said_goodbye: standing.said_goodbye,
@@ -78,7 +78,8 @@ impl From<StoredStanding> for Standing {
             gave_up: stored.gave_up,
             contact,
             relay: stored.relay,
-            other_relay: stored.other_relay,
+            // A center that reads its store has no link yet.
+            other_relay: stored.other_relay.map(OtherRelay::Lost),
             presence: stored.presence,
             only_receives: stored.only_receives,
             said_goodbye: stored.said_goodbye,

@@ -16,7 +16,6 @@ impl Unsaved {
     /// What must be written when an entry's standing changes from `before` to `after`.
     pub(crate) fn between(before: &Standing, after: &Standing) -> Self {
         let changes_more_than_answers = before.class() != after.class()
-            || before.other_relay != after.other_relay
             || before.listed_until != after.listed_until
             || before.said_goodbye != after.said_goodbye
             || before.only_receives != after.only_receives

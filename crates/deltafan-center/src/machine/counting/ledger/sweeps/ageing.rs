@@ -42,14 +42,14 @@ pub(crate) fn age(
     let standing = *entry.standing;
     if standing.contact == Contact::Lost {
         // Only a relay that has drained is known to have no edges. Any other may be serving them still.
-        let is_known_to_be_away = relays.has_drained(standing.relay);
+        let is_known_to_be_away = standing.lost_relays().all(|relay| relays.has_drained(relay));
         if !is_known_to_be_away && time_away(entry, context.now) < context.settings.forget_after {
             return None;
         }
     }
     let next = if standing.is_ephemeral() { Contact::Offline } else { Contact::Retired };
     if standing.contact != next {
-        ledger.set_contact(id, standing.relay, next, indexes, context);
+        ledger.set_contact(id, standing.relay, None, next, indexes, context);
     }
     if is_needed(ledger.entries().get(id)?, context) {
         return None;

@@ -23,7 +23,6 @@ use crate::new_event::{NewEvent, counted};
 #[derive(Debug)]
 pub(crate) enum Purpose {
     /// The relay is back and has announced all its edges, so those that are still lost have left it.
-    /// One that was on a second relay too stays lost until that one is back.
     Depart(RelayId),
     /// Applies the timer of ephemeral edges.
     AgeEphemeral,
@@ -40,10 +39,10 @@ impl Purpose {
     /// most channels can be skipped without visiting their entries.
     fn wants(&self, standing: &Standing) -> bool {
         match self {
-            Self::Depart(relay) => standing.relay == *relay && standing.contact == Contact::Lost,
+            Self::Depart(relay) => standing.lost_relays().any(|lost| lost == *relay),
             Self::AgeEphemeral => standing.is_ephemeral() && !standing.is_online(),
             Self::Age { .. } => !standing.is_ephemeral() && !standing.is_online(),
-            Self::ForgetRelay { relay, .. } => standing.relay == *relay,
+            Self::ForgetRelay { relay, .. } => standing.names(*relay),
             Self::Erase => true,
         }
     }
@@ -172,10 +171,7 @@ impl Visit {
         match self.purpose {
             Purpose::Depart(relay) => {
                 for &id in ids {
-                    match other_relay_that_may_have(id, ledger, relays, context) {
-                        Some(other) => ledger.set_contact(id, other, Contact::Lost, indexes, context),
-                        None => ledger.set_contact(id, relay, Contact::Offline, indexes, context),
-                    }
+                    ledger.note_contact(id, relay, Contact::Offline, indexes, context);
                 }
                 ledger.remove_leavers(ids, indexes, context)
             }
@@ -189,11 +185,11 @@ impl Visit {
                 }
                 removed
             }
-            Purpose::ForgetRelay { .. } => {
+            Purpose::ForgetRelay { relay, .. } => {
                 let mut removed = Vec::new();
                 for &id in ids {
-                    if let Some(other) = other_relay_that_may_have(id, ledger, relays, context) {
-                        ledger.set_contact(id, other, Contact::Lost, indexes, context);
+                    if ledger.entries().get(id).is_some_and(|entry| entry.standing.other_relay.is_some()) {
+                        ledger.note_contact(id, relay, Contact::Offline, indexes, context);
                     } else {
                         self.forgotten += u64::from(ledger.remove(id, Cause::Left, indexes, context));
                         removed.push(id);
@@ -214,22 +210,11 @@ impl Visit {
             ledgers.get(channel).is_some_and(|it| it.entries().has_any(wanted))
         };
         match &mut self.purpose {
-            Purpose::Age { relays } => relays.retain(|relay| !has_any(&|standing| standing.relay == *relay)),
+            Purpose::Age { relays } => relays.retain(|relay| !has_any(&|standing| standing.names(*relay))),
             Purpose::AgeEphemeral if !has_any(&|standing| Purpose::AgeEphemeral.wants(standing)) => {
                 ledgers.indexes.with_ephemeral_away.remove(channel);
             }
             _ => {}
         }
     }
-}
-
-/// The entry's second relay, unless that is forgotten, or is back and has said which edges it has.
-fn other_relay_that_may_have(
-    id: EntryId,
-    ledger: &ChannelLedger,
-    relays: &Relays,
-    context: &ChannelContext,
-) -> Option<RelayId> {
-    let other = ledger.entries().get(id)?.standing.other_relay?;
-    (context.sites.contains(other) && !relays.has_announced_all(other)).then_some(other)
 }
