@@ -48,7 +48,7 @@ def with_changes(base: Content, changes: Iterable[Message]) -> Content:
 
 def holds_messages(content: Content) -> bool:
     others = content.keys() - {"last", "skipped"}
-    is_message_key = re.compile(r"(cancelled/|expires/)?\d{16}").fullmatch
+    is_message_key = re.compile(r"(cancelled/)?\d{16}|expires/\d{15}").fullmatch
     return "last" in content and bool(others) and all(map(is_message_key, others))
 
 

@@ -96,11 +96,14 @@ impl Feed {
     /// The center's clock decides when each message expires, so that part of the content must be asked for.
     async fn read_expiries(&mut self) -> Result<()> {
         let channel = self.names.channel(0);
-        let keys = (1..=self.version.get()).map(cursor::expiry_key);
-        let expiries: Vec<Change> = stream::iter(keys.filter(|key| self.content.get(key.as_str()).is_none()))
+        let unknown =
+            (1..=self.version.get()).filter(|number| cursor::expiry_ms(&self.content, *number).is_none());
+        let mut keys: Vec<_> = unknown.map(cursor::expiry_key).collect();
+        keys.dedup();
+        let expiries: Vec<Change> = stream::iter(keys)
             .map(async |key| {
-                let expiry_ms: u64 = self.center.get(&format!("channels/{channel}/keys/{key}")).await?;
-                anyhow::Ok(Change::put(key, expiry_ms.to_string()))
+                let times = self.center.value(&channel, key.as_str()).await?;
+                anyhow::Ok(Change::put(key, times))
             })
             .buffer_unordered(CONCURRENT_PUBLISHES)
             .try_collect()

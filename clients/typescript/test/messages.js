@@ -9,12 +9,15 @@ export function messages(
   held,
   { last = held.at(-1), cancelled = [], expiries = {} } = {},
 ) {
+  const times = {};
+  for (const [number, atMs] of Object.entries(expiries)) {
+    (times[`expires/${keyOf(number).slice(0, -1)}`] ??= [])[number % 10] = atMs;
+  }
   return update(0, version, {
     last: String(last),
     ...Object.fromEntries(held.map((number) => [keyOf(number), String(number)])),
     ...Object.fromEntries(cancelled.map((number) => [`cancelled/${keyOf(number)}`, ""])),
-    ...Object.fromEntries(
-      Object.entries(expiries).map(([number, atMs]) => [`expires/${keyOf(number)}`, String(atMs)]),
+    ...Object.fromEntries(Object.entries(times).map(([key, list]) => [key, list.join(",")])),
     ),
   });
 }

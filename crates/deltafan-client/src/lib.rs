@@ -49,7 +49,7 @@ pub use config::{Config, Transport};
 pub use deltafan_core::cursor::Due;
 pub use deltafan_core::replica::Received;
 pub use deltafan_core::{
-    Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Manifest, Value, Version,
+    Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Manifest, RolledBack, Value, Version,
 };
 pub use disk::LocalCopy;
 #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use deltafan_core::replica::Received;
-use deltafan_core::{Manifest, Version};
+use deltafan_core::{Manifest, RolledBack, Version};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -38,6 +38,7 @@ struct Waiting {
 struct Newest {
     version: Version,
     content: Manifest,
+    rolled_back: RolledBack,
 }
 
 /// The end that the client's task holds. Dropping it closes the mailbox.
@@ -72,9 +73,10 @@ impl Sender {
                     waiting.unstored = None;
                 });
             }
-            Delivery::Newest { version, content } => {
+            Delivery::Newest { version, content, rolled_back } => {
+                let newest = Newest { version, content, rolled_back };
                 // The content that this replaces may take long to free, so it is dropped after the lock is released.
-                let _replaced = self.waiting.borrow().lock().newest.replace(Newest { version, content });
+                let _replaced = self.waiting.borrow().lock().newest.replace(newest);
             }
             Delivery::Current(version) => self.show_offered(version),
             Delivery::Unstored { version, cause } => {
@@ -107,6 +109,17 @@ impl Receiver {
     pub(crate) fn newer_than(&self, version: Version) -> Option<Manifest> {
         let newest = self.waiting.borrow().lock().newest.clone()?;
         (newest.version > version).then_some(newest.content)
+    }
+
+    /// The versions that the edge knows to be rolled back.
+    pub(crate) fn rolled_back(&self) -> RolledBack {
+        self.waiting
+            .borrow()
+            .lock()
+            .newest
+            .as_ref()
+            .map(|newest| newest.rolled_back.clone())
+            .unwrap_or_default()
     }
 
     /// Waits for mail, or for the relay's refusal of the channel. Cancel-safe.

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Content, Key, Manifest};
+use crate::{Change, Content, Key, Manifest};
 
 /// The key that holds the newest message's number, in decimal.
 pub const LAST_KEY: &str = "last";
@@ -14,6 +14,9 @@ pub const SKIPPED_KEY: &str = "skipped";
 const NUMBER_DIGITS: usize = 16;
 const CANCELLED_PREFIX: &str = "cancelled/";
 const EXPIRY_PREFIX: &str = "expires/";
+/// A key for each message's expiry would double a channel's keys, and with them its memory and the cost of its digest.
+const EXPIRIES_PER_KEY: u64 = 10;
+const TENS_DIGITS: usize = NUMBER_DIGITS - 1;
 
 /// The key of message `number`.
 pub fn message_key(number: u64) -> Key {
@@ -25,23 +28,52 @@ pub fn cancelled_key(number: u64) -> Key {
     format!("{CANCELLED_PREFIX}{}", message_key(number)).parse().expect("a plain path is a key")
 }
 
-/// The key that says when message `number` expires: in Unix milliseconds by the center's clock, in decimal.
+/// The key that lists when message `number` expires, and the nine others that differ from it only in the last digit.
 pub fn expiry_key(number: u64) -> Key {
-    format!("{EXPIRY_PREFIX}{}", message_key(number)).parse().expect("a plain path is a key")
+    let tens = number / EXPIRIES_PER_KEY;
+    format!("{EXPIRY_PREFIX}{tens:0TENS_DIGITS$}").parse().expect("a plain path is a key")
+}
+
+/// The numbers of the messages that have the same [`expiry_key`] as `number`.
+pub fn sharing_expiry_key(number: u64) -> RangeInclusive<u64> {
+    let first = number - number % EXPIRIES_PER_KEY;
+    first..=first.saturating_add(EXPIRIES_PER_KEY - 1)
+}
+
+/// The changes which say that these messages expire at `at_ms`, in Unix milliseconds by the center's clock. They must be
+/// later messages than any in `content`.
+pub fn set_expiries(content: &Manifest, numbers: RangeInclusive<u64>, at_ms: u64) -> Vec<Change> {
+    let time = at_ms.to_string();
+    let mut changes = Vec::new();
+    let mut first = *numbers.start();
+    while first <= *numbers.end() {
+        let key = expiry_key(first);
+        let last = *sharing_expiry_key(first).end().min(numbers.end());
+        let mut times: Vec<&str> = text_at(content, key.as_str()).unwrap_or_default().split(',').collect();
+        times.resize(place_in_key(first), "");
+        times.resize(place_in_key(last) + 1, &time);
+        changes.push(Change::put(key, times.join(",")));
+        first = last + 1;
+    }
+    changes
+}
+
+fn place_in_key(number: u64) -> usize {
+    (number % EXPIRIES_PER_KEY) as usize
 }
 
 /// The number of the message that `key` holds or stands in for, if it is such a key.
 pub fn message_number(key: &Key) -> Option<u64> {
-    parse_number(key.as_str().strip_prefix(CANCELLED_PREFIX).unwrap_or(key.as_str()))
+    parse_number(key.as_str().strip_prefix(CANCELLED_PREFIX).unwrap_or(key.as_str()), NUMBER_DIGITS)
 }
 
-fn parse_number(digits: &str) -> Option<u64> {
-    digits.parse().ok().filter(|_| digits.len() == NUMBER_DIGITS)
+fn parse_number(digits: &str, length: usize) -> Option<u64> {
+    digits.parse().ok().filter(|_| digits.len() == length)
 }
 
 /// When message `number` expires. `None` for a message that was stored in format 1 or 2.
 pub fn expiry_ms(content: &Manifest, number: u64) -> Option<u64> {
-    decimal_at(content, expiry_key(number).as_str())
+    text_at(content, expiry_key(number).as_str())?.split(',').nth(place_in_key(number))?.parse().ok()
 }
 
 /// Whether `content` says that message `number` was cancelled.
@@ -51,8 +83,7 @@ pub fn is_cancelled(content: &Manifest, number: u64) -> bool {
 
 /// The end of the stretch of skipped numbers that has `number`. An edge passes over such a stretch, and has missed nothing.
 pub fn skipped_through(content: &Manifest, number: u64) -> Option<u64> {
-    let stretches = str::from_utf8(content.get(SKIPPED_KEY)?.in_memory()?).ok()?;
-    stretches.split(',').find_map(|stretch| {
+    text_at(content, SKIPPED_KEY)?.split(',').find_map(|stretch| {
         let (first, last) = stretch.split_once('-')?;
         let numbers: RangeInclusive<u64> = first.parse().ok()?..=last.parse().ok()?;
         numbers.contains(&number).then_some(*numbers.end())
@@ -61,11 +92,11 @@ pub fn skipped_through(content: &Manifest, number: u64) -> Option<u64> {
 
 /// The newest message's number, or `None` if `content` is not that of a message channel.
 pub fn last_number(content: &Manifest) -> Option<u64> {
-    decimal_at(content, LAST_KEY)
+    text_at(content, LAST_KEY)?.parse().ok()
 }
 
-fn decimal_at(content: &Manifest, key: &str) -> Option<u64> {
-    str::from_utf8(content.get(key)?.in_memory()?).ok()?.parse().ok()
+fn text_at<'a>(content: &'a Manifest, key: &str) -> Option<&'a str> {
+    str::from_utf8(content.get(key)?.in_memory()?).ok()
 }
 
 /// Whether `content` has `last`, and no key that a message channel could not have.
@@ -73,7 +104,11 @@ pub fn is_of_messages(content: &Manifest) -> bool {
     let belongs = |key: &Key| {
         [LAST_KEY, SKIPPED_KEY].contains(&key.as_str())
             || message_number(key).is_some()
-            || key.as_str().strip_prefix(EXPIRY_PREFIX).and_then(parse_number).is_some()
+            || key
+                .as_str()
+                .strip_prefix(EXPIRY_PREFIX)
+                .and_then(|tens| parse_number(tens, TENS_DIGITS))
+                .is_some()
     };
     last_number(content).is_some() && content.iter().all(|(key, _)| belongs(key))
 }

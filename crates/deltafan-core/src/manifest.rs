@@ -7,6 +7,7 @@
 use std::{cmp::Ordering, fmt, sync::Arc};
 
 use sha2::{Digest as _, Sha256};
+use smallvec::SmallVec;
 
 use crate::{Blob, Change, Digest, Key, Value, ValueHash};
 
@@ -18,8 +19,9 @@ const VALUE_HASH: usize = 1;
 /// The bytes of a key's hash that choose its group and its bucket.
 const GROUP_BYTE: usize = 0;
 const BUCKET_BYTE: usize = 1;
-/// Sorted by the byte of the key's hash that leads to each child. No child is empty.
-type Children<Child> = Vec<(u8, Arc<Child>)>;
+/// Sorted by the byte of the key's hash that leads to each child. No child is empty. A single child needs no
+/// allocation for its list, which matters where each device has a channel of one key.
+type Children<Child> = SmallVec<[(u8, Arc<Child>); 1]>;
 
 /// The whole content of one version, in which a large value may be a blob. It never changes, and cloning it
 /// costs nothing.
@@ -39,10 +41,10 @@ struct Group {
 }
 
 /// Parallel lists, sorted by leaf.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Bucket {
-    leaves: Vec<Leaf>,
-    entries: Vec<(Key, Value)>,
+    leaves: Box<[Leaf]>,
+    entries: Box<[(Key, Value)]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -199,6 +201,22 @@ impl Manifest {
     }
 }
 
+impl Size {
+    fn add(&mut self, key: &Key, value: &Value) {
+        self.keys += 1;
+        self.key_bytes += key.as_str().len();
+        self.value_bytes += value.len();
+        self.blob_bytes += value.blob().map_or(0, |blob| blob.bytes);
+    }
+
+    fn remove(&mut self, key: &Key, value: &Value) {
+        self.keys -= 1;
+        self.key_bytes -= key.as_str().len();
+        self.value_bytes -= value.len();
+        self.blob_bytes -= value.blob().map_or(0, |blob| blob.bytes);
+    }
+}
+
 impl Group {
     fn new(buckets: Children<Bucket>) -> Self {
         let mut hasher = Sha256::new();
@@ -227,30 +245,32 @@ impl Bucket {
     }
 
     fn apply(&self, changes: &[Hashed], size: &mut Size) -> Option<Self> {
-        let mut next = self.clone();
-        for Hashed { key_hash, change } in changes {
-            let place = next.find(key_hash);
-            if let Ok(index) = place {
-                next.leaves.remove(index);
-                let (key, value) = next.entries.remove(index);
-                size.keys -= 1;
-                size.key_bytes -= key.as_str().len();
-                size.value_bytes -= value.len();
-                size.blob_bytes -= value.blob().map_or(0, |blob| blob.bytes);
+        // Of two changes to one key, only the later counts.
+        let net_changes =
+            || changes.chunk_by(|left, right| left.key_hash == right.key_hash).flat_map(<[_]>::last);
+        let replaced = net_changes().filter(|hashed| self.find(&hashed.key_hash).is_ok()).count();
+        let put = net_changes().filter(|hashed| hashed.change.value.is_some()).count();
+        let mut leaves = Vec::with_capacity(self.leaves.len() - replaced + put);
+        let mut entries = Vec::with_capacity(leaves.capacity());
+        let rows = self.rows().map(|(key_hash, row)| (key_hash, (key_hash, row)));
+        merge(rows, net_changes().map(|hashed| (&hashed.key_hash, hashed)), |old, new| match (old, new) {
+            (Some((key_hash, row)), None) => {
+                leaves.push([*key_hash, *row.value_hash]);
+                entries.push((row.key.clone(), row.value.clone()));
             }
-            if let Some(value) = &change.value {
-                let (Ok(index) | Err(index)) = place;
-                next.leaves.insert(index, [*key_hash, *value.hash().as_bytes()]);
-                next.entries.insert(index, (change.key.clone(), value.clone()));
-                size.keys += 1;
-                size.key_bytes += change.key.as_str().len();
-                size.value_bytes += value.len();
-                size.blob_bytes += value.blob().map_or(0, |blob| blob.bytes);
+            (old, Some(Hashed { key_hash, change })) => {
+                if let Some((_, row)) = old {
+                    size.remove(row.key, row.value);
+                }
+                if let Some(value) = &change.value {
+                    leaves.push([*key_hash, *value.hash().as_bytes()]);
+                    entries.push((change.key.clone(), value.clone()));
+                    size.add(&change.key, value);
+                }
             }
-        }
-        next.leaves.shrink_to_fit();
-        next.entries.shrink_to_fit();
-        (!next.leaves.is_empty()).then_some(next)
+            (None, None) => {}
+        });
+        (!leaves.is_empty()).then(|| Self { leaves: leaves.into(), entries: entries.into() })
     }
 
     fn diff(&self, target: &Self, changes: &mut Vec<Change<Value>>) {
@@ -277,7 +297,7 @@ fn rebuild<Child: Default>(
     depth: usize,
     mut update: impl FnMut(&Child, &[Hashed]) -> Option<Child>,
 ) -> Children<Child> {
-    let mut rebuilt = Vec::with_capacity(children.len());
+    let mut rebuilt = Children::with_capacity(children.len());
     let byte_of = |change: &Hashed| change.key_hash[depth];
     let runs =
         changes.chunk_by(|left, right| byte_of(left) == byte_of(right)).map(|run| (byte_of(&run[0]), run));
@@ -331,7 +351,7 @@ fn merge<Order: Ord, Left, Right>(
 
 impl Default for Manifest {
     fn default() -> Self {
-        Self::new(Vec::new(), Size::default())
+        Self::new(Children::new(), Size::default())
     }
 }
 

@@ -66,6 +66,7 @@ impl Bench {
             sig: self.key.sign(&channel(), &position),
             deleted: false,
             empty_sig: None,
+            rolled_back: Default::default(),
             changes: changes.into(),
         }
     }

@@ -42,6 +42,7 @@ fn update(from: u32, old: &Content, version: u32, new: &Content) -> Update {
         sig: signer().sign(&channel(), &position),
         deleted: false,
         empty_sig: new.is_empty().then(|| signer().sign_empty(&channel(), position.version, false)),
+        rolled_back: Default::default(),
         changes: old.diff(new).into(),
     }
 }

@@ -197,6 +197,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         deleted: true,
         erased_below: 2.into(),
         settings_at: 0,
+        rolled_back: Default::default(),
         safeguards: None,
     };
     let seal = Signature::from_bytes([0xbb; 64]);

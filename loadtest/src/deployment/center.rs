@@ -45,6 +45,11 @@ impl Center {
         json_of(self.request(Method::GET, path)).await
     }
 
+    pub(crate) async fn value(&self, channel: &ChannelName, key: &str) -> Result<Vec<u8>> {
+        let request = self.request(Method::GET, &format!("channels/{channel}/keys/{key}"));
+        Ok(successful(send(request).await?).await?.bytes().await?.into())
+    }
+
     pub(crate) async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         json_of(self.request(Method::DELETE, path)).await
     }

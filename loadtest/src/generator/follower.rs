@@ -113,6 +113,7 @@ mod tests {
             sig,
             deleted: false,
             empty_sig: None,
+            rolled_back: Default::default(),
             changes: changes.into(),
         }
     }

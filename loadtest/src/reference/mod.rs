@@ -125,6 +125,7 @@ impl Reference {
             sig,
             deleted: false,
             empty_sig: None,
+            rolled_back: Default::default(),
             changes: changes.into(),
         })
     }

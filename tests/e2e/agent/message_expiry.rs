@@ -15,8 +15,8 @@ async fn send_two_and_kill_the_center(fleet: &mut Fleet) -> u64 {
     let snapshot = fleet.relay_api(0).get_until(SNAPSHOT, json!({"version": version})).await;
     fleet.center.kill();
     let mut changes = snapshot["changes"].as_array().unwrap().iter();
-    let expiry = changes.find(|change| change["key"] == "expires/0000000000000002").unwrap();
-    expiry["value"].as_str().unwrap().parse().unwrap()
+    let expiry = changes.find(|change| change["key"] == "expires/000000000000000").unwrap();
+    expiry["value"].as_str().unwrap().split(',').nth(2).unwrap().parse().unwrap()
 }
 
 async fn relays_time_passes(fleet: &Fleet, time_ms: u64) {

@@ -65,7 +65,7 @@ async fn expired_message_is_deleted_even_across_a_restart_and_its_number_is_not_
     fleet.cli(&["send", "purges", "/lasting"]).await.ok();
     fleet.center.restart().await;
     let left =
-        json!({"keys": [{"key": "0000000000000002"}, {"key": "expires/0000000000000002"}, {"key": "last"}]});
+        json!({"keys": [{"key": "0000000000000002"}, {"key": "expires/000000000000000"}, {"key": "last"}]});
     fleet.api().get_until("/v1/channels/purges/keys", left).await;
     assert_eq!(fleet.cli(&["send", "purges", "/next", "--json"]).await.ok().json()["number"], 3);
 }

@@ -51,7 +51,7 @@ async fn each_message_of_a_batch_has_its_own_number_and_result() {
     let kept = super::content(&fleet, "jobs").await;
     let (expiries, rest): (Vec<_>, Vec<_>) =
         kept.as_object().unwrap().iter().partition(|(key, _)| key.starts_with("expires/"));
-    assert_eq!(expiries.len(), 4);
+    assert_eq!(expiries.len(), 1);
     assert_eq!(rest.iter().map(|(_, value)| *value).collect::<Vec<_>>(), ["three", "x", "x", "x", "6"]);
     api.delete("/v1/channels/jobs").await.expect(201);
     assert_eq!(read_so_far(&fleet, "jobs").await, 3, "no message must be sent again");

@@ -35,8 +35,9 @@ async fn a_message_has_only_what_is_left_of_its_records_life_and_edges_hear_of_o
 
     let content = content(&fleet, "commands").await;
     let now_ms = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_millis();
-    let minutes_left = |number: u64| {
-        let expires_ms: u128 = content[format!("expires/{number:016}")].as_str().unwrap().parse().unwrap();
+    let minutes_left = |number: usize| {
+        let mut times = content["expires/000000000000000"].as_str().unwrap().split(',');
+        let expires_ms: u128 = times.nth(number).unwrap().parse().unwrap();
         (expires_ms - now_ms).div_ceil(10 * 60_000) * 10
     };
     assert_eq!([4, 5, 6].map(minutes_left), [10, 60, 60]);

@@ -32,6 +32,7 @@ async fn refuse_everyone(listener: Listener, trust: Trust, refusals: watch::Send
                 deleted: false,
                 erased_below: Version::ZERO,
                 settings_at: 0,
+                rolled_back: Default::default(),
                 safeguards: None,
             })),
             Up::Report(report) => {

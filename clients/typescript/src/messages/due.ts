@@ -14,7 +14,7 @@ export interface Due {
 const NUMBER_DIGITS = 16;
 const CANCELLED = "cancelled/";
 const EXPIRES = "expires/";
-const MESSAGE_CHANNEL_KEY = /^(last|skipped|(cancelled\/|expires\/)?\d{16})$/;
+const MESSAGE_CHANNEL_KEY = /^(last|skipped|(cancelled\/)?\d{16}|expires\/\d{15})$/;
 
 /** Whether `content` has `last`, and no key that a message channel could not have. */
 export function isOfMessages(content: Content): boolean {
@@ -30,8 +30,9 @@ export function holdsMessages(content: Content): boolean {
 
 /** In Unix milliseconds by the center's clock. An earlier release of the center did not say. */
 export function expiryMs(content: Content, number: number): number | undefined {
-  const text = content.text(EXPIRES + keyOf(number));
-  return text === undefined ? undefined : Number(text);
+  const times = content.text(EXPIRES + keyOf(number).slice(0, -1));
+  const time = times?.split(",")[number % 10];
+  return time ? Number(time) : undefined;
 }
 
 /** The newest message's number. A deleted channel has none. */

@@ -155,10 +155,19 @@ impl Directory {
     }
 
     /// Writes the files that differ beside the directory, and gives their paths. Follow it with [`Self::switch_to`], or
-    /// with [`Self::commit`] to drop them.
-    pub(crate) fn stage(&self, files: &Files, difference: &Difference) -> anyhow::Result<Vec<PathBuf>> {
+    /// with [`Self::commit`] to drop them. Once `final_flag` is raised, the switch is finished and never undone.
+    pub(crate) fn stage(
+        &self,
+        files: &Files,
+        difference: &Difference,
+        final_flag: Option<&str>,
+    ) -> anyhow::Result<Vec<PathBuf>> {
         self.undo()?;
-        self.switch().prepare(files, difference)
+        let paths = self.switch().prepare(files, difference)?;
+        if let Some(flag) = final_flag {
+            self.switch().make_final_with(flag)?;
+        }
+        Ok(paths)
     }
 
     /// Puts staged files in place. Follow it with [`Self::commit`] or [`Self::undo`], also after an error.

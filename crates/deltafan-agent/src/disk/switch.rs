@@ -6,6 +6,7 @@
 //! | --- | --- |
 //! | `new/N`, `old/N` | What path number N is to become, and a link to what it was. Where one is missing, there is no file. |
 //! | `journal` | Its format, and then the paths, each ended by a zero byte. While it exists, the switch can be undone. |
+//! | `final` | A symbolic link to a flag beside the stage. While that flag exists, an undo finishes the switch instead. |
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -147,12 +148,24 @@ impl Switch<'_> {
         File::open(self.stage.parent().unwrap_or(self.stage))?.sync_all()
     }
 
+    /// Makes the prepared switch final from the moment that `flag` is raised. One write then decides both which files stay
+    /// and what the agent knows of them, so no crash can come between the two.
+    pub(super) fn make_final_with(self, flag: &str) -> anyhow::Result<()> {
+        let link = || {
+            File::open(self.side(Side::New))?.sync_all()?;
+            std::os::unix::fs::symlink(Path::new("..").join(flag), self.final_link())?;
+            File::open(self.stage)?.sync_all()
+        };
+        link().with_context(|| format!("cannot write {}", self.final_link().display()))
+    }
+
     /// Renames the staged files into the tree.
     pub(super) fn make(self, paths: &[PathBuf]) -> anyhow::Result<()> {
         self.turn_to(Side::New, paths)
     }
 
-    /// Puts back what was there before the last switch, unless that was committed. It needs no space for the files.
+    /// Puts back what was there before the last switch, unless that was committed. A final switch is finished instead.
+    /// Neither needs space for the files.
     pub(super) fn undo(self) -> anyhow::Result<()> {
         let journal = match fs::read(self.journal()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return self.commit(),
@@ -165,7 +178,7 @@ impl Switch<'_> {
             self.journal().display()
         );
         let paths: Vec<PathBuf> = parts.map(|part| OsStr::from_bytes(part).into()).collect();
-        self.turn_to(Side::Old, &paths)?;
+        self.turn_to(if self.is_final() { Side::New } else { Side::Old }, &paths)?;
         self.commit()
     }
 
@@ -183,13 +196,14 @@ impl Switch<'_> {
         commit().with_context(|| format!("cannot remove {}", self.stage.display()))
     }
 
-    /// Makes the tree hold one side of the stage. `paths` are sorted, so a directory comes before what it holds. Turning
-    /// to the old side twice does no harm, so an undo may be interrupted.
+    /// Makes the tree hold one side of the stage. `paths` are sorted, so a directory comes before what it holds. An undo
+    /// and a final switch may be interrupted, and made again from the start.
     fn turn_to(self, side: Side, paths: &[PathBuf]) -> anyhow::Result<()> {
         let root = self.open_root()?;
         // The sources are looked up before the lock is taken, so that readers wait only for the renames.
         let source_of = |number: usize| Some(self.staged(side, number)).filter(|source| source.exists());
         let sources: Vec<Option<PathBuf>> = (0..paths.len()).map(source_of).collect();
+        let may_be_repeated = side == Side::Old || self.is_final();
         let _lock = lock(&root);
 
         for (path, source) in paths.iter().zip(&sources).rev() {
@@ -201,10 +215,16 @@ impl Switch<'_> {
             }
         }
         for (path, source) in paths.iter().zip(&sources) {
-            if let Some(source) = source {
-                self.put(&root, path, side, source)
-                    .with_context(|| format!("cannot put {path:?} in place"))?;
-            }
+            let Some(source) = source else { continue };
+            let put = || {
+                let Place { parent, name } = self.open_place(&root, path, IfMissing::Create)?;
+                let moved = if may_be_repeated { &self.second_link(source)? } else { source };
+                if side == Side::Old {
+                    self.make_look_new(moved, path);
+                }
+                io::Result::Ok(renameat(CWD, moved, &parent, name)?)
+            };
+            put().with_context(|| format!("cannot put {path:?} in place"))?;
         }
         let changed_directories: BTreeSet<_> = paths.iter().filter_map(|path| path.parent()).collect();
         for path in changed_directories {
@@ -229,20 +249,20 @@ impl Switch<'_> {
         }
     }
 
-    fn put(self, root: &File, path: &Path, side: Side, source: &Path) -> io::Result<()> {
-        let Place { parent, name } = self.open_place(root, path, IfMissing::Create)?;
-        if side == Side::New {
-            return Ok(renameat(CWD, source, &parent, name)?);
-        }
-        // An old file stays in the stage in case the undo is interrupted, so a second link to it is renamed.
+    /// Makes a second link to a staged file, which can be renamed while the file stays in the stage.
+    fn second_link(self, source: &Path) -> io::Result<PathBuf> {
         let link = self.stage.join("moved");
         remove(&link)?;
         fs::hard_link(source, &link)?;
+        Ok(link)
+    }
+
+    /// Gives an old file a later time than the file at `path`, which it is about to replace.
+    fn make_look_new(self, old_file: &Path, path: &Path) {
         let modified = file_times::later_than(&self.tree.root().join(path));
-        if let Err(error) = file_times::set_modified(&link, modified) {
+        if let Err(error) = file_times::set_modified(old_file, modified) {
             tracing::warn!("{path:?} returns with its old time, which a service may overlook: {error}");
         }
-        Ok(renameat(CWD, link, &parent, name)?)
     }
 
     /// Opens the root, and creates it if it is missing or something else has been put in its place.
@@ -313,6 +333,15 @@ impl Switch<'_> {
 
     fn journal(self) -> PathBuf {
         self.stage.join("journal")
+    }
+
+    fn final_link(self) -> PathBuf {
+        self.stage.join("final")
+    }
+
+    /// This follows the link to its flag.
+    fn is_final(self) -> bool {
+        self.final_link().exists()
     }
 }
 
@@ -455,6 +484,32 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_final_switch_that_stops_anywhere_is_finished_if_its_flag_is_raised_and_otherwise_undone(
+            old_keys in prop::collection::vec("[ab](/[ab]){0,2}", 0..4),
+            new_keys in prop::collection::vec("[ab](/[ab]){0,2}", 0..4),
+            steps in 0..8_usize,
+            stays_raised in any::<bool>(),
+        ) {
+            let before = Files::merge(&[layer(&old_keys, "")]);
+            let after = Files::merge(&[layer(&new_keys, "2")]);
+            if let (Ok(before), Ok(after)) = (before, after) {
+                let bench = Bench::holding(&before);
+                let paths = bench.prepare(&after);
+                let flag = bench.parent.path().join("flag");
+                bench.switch().make_final_with("flag").unwrap();
+                File::create(&flag).unwrap();
+                let _ = bench.switch().make(&paths[..steps.min(paths.len())]);
+                if !stays_raised {
+                    fs::remove_file(flag).unwrap();
+                }
+                bench.switch().undo().unwrap();
+                let expected = if stays_raised { &after } else { &before };
+                prop_assert!(bench.holds(expected, Reading::Everything));
+                prop_assert!(!bench.stage.exists());
+            }
+        }
 
         #[test]
         fn a_switch_that_stops_anywhere_is_undone_and_a_whole_one_gives_the_new_files(

@@ -159,6 +159,7 @@ impl Followed {
             received: Received::clone(&update),
             occasion: update.occasion,
             is_snapshot: transfer.snapshot,
+            rolled_back: self.subscription.rolled_back(),
         };
         // A fallback is never skipped, and the mirror may go back to the update that it has stood in for.
         if update.occasion != Occasion::Fallback {

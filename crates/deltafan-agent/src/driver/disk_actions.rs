@@ -50,10 +50,11 @@ impl Disk {
             DiskAction::Compare(stack) => return self.compare(stack).await.map(Reply::Compared),
             DiskAction::Verify(stack) => self.verify(stack, Reading::WhatChanged).await?,
             DiskAction::VerifyEveryByte(stack) => self.verify(stack, Reading::Everything).await?,
-            DiskAction::Stage => {
+            DiskAction::Stage { final_flag } => {
                 let compared = self.last_compared()?;
-                let stage =
-                    move |directory: &Directory| directory.stage(&compared.files, &compared.difference);
+                let stage = move |directory: &Directory| {
+                    directory.stage(&compared.files, &compared.difference, final_flag.as_deref())
+                };
                 self.staged = self.blocking(stage).await?;
             }
             DiskAction::Switch => {

@@ -37,7 +37,10 @@ pub enum DiskAction {
     /// As [`Self::Verify`], but read every file. The reason of a failure is a path that differs.
     VerifyEveryByte(Stack),
     /// Write the files that differ beside the directory. [`Self::Commit`] or [`Self::Undo`] must follow.
-    Stage,
+    Stage {
+        /// While this flag is raised, the switch is *final*: an undo finishes it, and puts no file back.
+        final_flag: Option<String>,
+    },
     /// Rename the staged files into the directory. After a failure, only some of them may be there.
     Switch,
     /// Keep the directory as it is, and drop the stage.
@@ -128,7 +131,7 @@ pub enum FailureKind {
     Interrupted,
     /// A newer version has withdrawn the update, which gets no answer.
     Withdrawn,
-    /// The service is unwell, and the update is not to blame, because it changes no file or is a rollback.
+    /// The service is unwell, and the update is not to blame, because it changes no file or replaces one that was rolled back.
     Unwell,
     /// Anything else, such as a `--reload` that fails or a key that cannot be a file.
     Other,

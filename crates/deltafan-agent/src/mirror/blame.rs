@@ -6,9 +6,9 @@ use super::stack::LayerId;
 #[derive(Clone, Default)]
 pub(super) struct Candidates {
     pub(super) pending: Vec<LayerId>,
-    /// A pending offer that rolls a watched version back. It goes first and alone, because together with another change
-    /// the watch would not know it for a rollback, and might later go back to the version that it undid.
-    pub(super) rollback: Option<LayerId>,
+    /// The pending offers that replace a version which was rolled back. They go first, each alone, because their files stay
+    /// even if they fail, and so would those of any offer that came along.
+    pub(super) rollbacks: Vec<LayerId>,
     /// An offer that was rejected may only have lacked another that has come since.
     pub(super) rejected: Vec<LayerId>,
     /// The base has nothing applied, and no overlay can be tried without it.
@@ -22,7 +22,7 @@ impl Candidates {
     /// then chooses again from the rest. So an offer is blamed only if it fails alone.
     pub(super) fn choices(&self) -> Vec<Vec<LayerId>> {
         let pending = &self.pending;
-        let mut ideas: Vec<_> = self.rollback.iter().map(|layer| vec![*layer]).collect();
+        let mut ideas: Vec<_> = self.rollbacks.iter().map(|layer| vec![*layer]).collect();
         ideas.push(pending.clone());
         for left_out in pending.iter().rev() {
             ideas.push(pending.iter().copied().filter(|layer| layer != left_out).collect());

@@ -127,6 +127,31 @@ impl Context {
         }
     }
 
+    /// Keeps the watch from going back from `present` to a version that was rolled back. Gives whether that is news.
+    pub(super) fn bar_rolled_back_steps(&mut self, present: &Stack) -> bool {
+        self.watch.bar_steps(|earlier| !self.layers.rolled_back_in(earlier, present).is_empty())
+    }
+
+    /// The flag that makes a switch to `new` final, if the files that it replaces may have been rolled back.
+    pub(super) fn final_flag_for(&self, new: &Stack) -> Option<String> {
+        let applied = self.layers.applied();
+        let mut undone = self.layers.rolled_back_in(&applied, new);
+        undone.extend(self.flags.undone_layers(&applied));
+        undone.sort_unstable();
+        undone.dedup();
+        // Files that were never acked may be those of any later version.
+        let has_applied_files = !self.is_outdated && self.flags.is_held(&applied);
+        let has_unacked_files = !has_applied_files && !self.comparison.is_directory_empty;
+        let mut moved = applied.differing_from(new);
+        moved.retain(|id| {
+            let may_have_later = self.layers[*id].rolled_back.has_any_after(applied.version(*id));
+            undone.contains(id) || (has_unacked_files && may_have_later)
+        });
+        let flag = self.flags.undone_flag(&moved, new, &undone, &applied);
+        // With the flag raised, the directory has these layers' new files already.
+        (!moved.is_empty() && !self.flags.is_raised(&flag)).then_some(flag)
+    }
+
     /// Stores what is being watched now. After a failure the disk has more steps than are needed, which only makes a
     /// later run of the agent watch for longer.
     pub(super) fn save_watch(&mut self) {
@@ -164,13 +189,12 @@ impl Context {
             .attempt([Action::Channel(id, ChannelAction::TakeBack { reason: reason.into(), restored })]);
     }
 
-    /// Nacks a layer's applied version. Its files stay, because the agent no longer has those from before. The directory
+    /// Nacks a layer's applied version. Its files stay, because the agent has none to go back to. The directory
     /// is left unsettled, so that the next version or a retry is reloaded.
     pub(super) fn reject_applied(&mut self, id: LayerId, reason: &str) {
         let layer = &self.layers[id];
         let Some(applied) = &layer.applied else { return };
         layer.span.in_scope(|| warn!(version = %applied.version, ?reason, "rejected after all"));
-        self.watch.note_late_failure();
         self.actions.attempt([Action::Channel(id, ChannelAction::RejectApplied { reason: reason.into() })]);
         self.actions.attempt([self.flags.unsettle()]);
     }

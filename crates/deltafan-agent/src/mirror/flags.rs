@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use deltafan_core::ValueHash;
+use deltafan_core::{ValueHash, Version};
 
 use super::actions::DiskAction;
 use super::settings::Settings;
@@ -18,13 +18,16 @@ const UNSETTLED_FIRST: &str = "unsettled-first";
 /// Followed by the fingerprint of the stack that the directory holds. The layers' local copies are saved one by one, and
 /// their channels may change, so the copies alone could make up a stack that was never checked.
 const MERGED_PREFIX: &str = "merged.";
-/// Followed by an applied version that was rolled back. The directory has the rollback's files, which are not acked yet.
+/// The directory has left files behind that were rolled back, and its new files are not acked yet. The prefix is followed
+/// by a hash of the new versions, and then by each applied version that must not be restored.
 const UNDONE_PREFIX: &str = "undone.";
+/// The hashes in that flag are cut to this length, so that a name for eight layers fits in 255 bytes.
+const SHORT_HASH_DIGITS: usize = 8;
 
 pub(super) struct Flags {
     raised: BTreeSet<String>,
     /// Stands for each layer's channel in the name of a flag.
-    channel_hashes: Vec<ValueHash>,
+    channel_hashes: Vec<String>,
     has_overlays: bool,
 }
 
@@ -32,7 +35,7 @@ impl Flags {
     pub(super) fn new(settings: &Settings, raised: Vec<String>) -> Self {
         Self {
             raised: raised.into_iter().collect(),
-            channel_hashes: settings.channels.iter().map(|channel| ValueHash::of(channel.as_str())).collect(),
+            channel_hashes: settings.channels.iter().map(|channel| short_hash(channel.as_str())).collect(),
             has_overlays: settings.has_overlays,
         }
     }
@@ -95,46 +98,67 @@ impl Flags {
         self.has_overlays.then(|| format!("{MERGED_PREFIX}{}", stack.fingerprint()))
     }
 
-    /// The layers whose versions in `stack` were rolled back.
+    /// The layers whose versions in `stack` were rolled back, and have left the directory.
     pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<LayerId> {
-        if self.starting_with(UNDONE_PREFIX).next().is_none() {
-            return Vec::new();
-        }
-        let is_undone =
-            |layer: &LayerId| self.undone_flag(stack, *layer).is_some_and(|flag| self.raised.contains(&flag));
-        stack.ids().filter(is_undone).collect()
+        let mut layers: Vec<_> = stack.ids().collect();
+        layers.retain(|layer| {
+            self.starting_with(UNDONE_PREFIX)
+                .any(|flag| self.undone_version(flag, *layer) == Some(stack.version(*layer)))
+        });
+        layers
     }
 
-    /// Notes that the files of `rollback` stay without an ack, so that nothing restores what it undid of `applied`.
-    pub(super) fn mark_undone(&mut self, applied: &Stack, rollback: &Stack) -> Vec<DiskAction> {
-        let layers = applied.differing_from(rollback);
-        let flags: Vec<_> = layers.into_iter().filter_map(|layer| self.undone_flag(applied, layer)).collect();
-        // This process must know even if the disk is too full to take the flags.
-        self.raised.extend(flags.iter().cloned());
-        flags.into_iter().map(DiskAction::RaiseFlag).collect()
-    }
-
-    /// This must come after the `acked` layers' local copies are saved. Any other layer keeps its flags, because its copy
-    /// may still have an undone version if taking that back could not be saved.
-    pub(super) fn forget_undone(&self, acked: &[LayerId]) -> Vec<DiskAction> {
-        let is_kept = |flag: &str| {
-            let mut others =
-                self.channel_hashes.iter().enumerate().filter(|(place, _)| !acked.contains(&LayerId(*place)));
-            others.any(|(_, channel)| flag.starts_with(&format!("{UNDONE_PREFIX}{channel}.")))
+    /// The flag that says that the directory has the `moved` layers of `new`, and that the `undone` layers of `applied`
+    /// must not be restored.
+    pub(super) fn undone_flag(
+        &self,
+        moved: &[LayerId],
+        new: &Stack,
+        undone: &[LayerId],
+        applied: &Stack,
+    ) -> String {
+        let spell = |layers: &[LayerId], stack: &Stack| {
+            let part =
+                |layer: &LayerId| format!(".{}-{}", self.channel_hashes[layer.0], stack.version(*layer));
+            layers.iter().map(part).collect::<String>()
         };
-        lower(self.starting_with(UNDONE_PREFIX).filter(|flag| !is_kept(flag)))
+        format!("{UNDONE_PREFIX}{}{}", short_hash(&spell(moved, new)), spell(undone, applied))
     }
 
-    fn undone_flag(&self, stack: &Stack, layer: LayerId) -> Option<String> {
-        let channel = self.channel_hashes.get(layer.0)?;
-        let received = stack.get(layer)?;
-        Some(format!("{UNDONE_PREFIX}{channel}.{}.{}", received.version, received.content.digest()))
+    /// Lowers the earlier flags that bar the same applied versions as `newest`, so that they do not pile up.
+    pub(super) fn forget_undone_before(&self, newest: &str) -> Vec<DiskAction> {
+        let is_replaced = |flag: &&String| *flag != newest && undone_parts(flag).eq(undone_parts(newest));
+        lower(self.starting_with(UNDONE_PREFIX).filter(is_replaced))
+    }
+
+    /// Lowers the flags whose layers have all got past their undone versions. This must come after the local copies of
+    /// `acked` are saved. A layer that has gone back keeps its flag, because that step may not have been saved.
+    pub(super) fn forget_undone(&self, acked: &Stack) -> Vec<DiskAction> {
+        let is_past = |flag: &&String| {
+            acked.ids().all(|layer| self.undone_version(flag, layer) < Some(acked.version(layer)))
+        };
+        lower(self.starting_with(UNDONE_PREFIX).filter(is_past))
+    }
+
+    fn undone_version(&self, flag: &str, layer: LayerId) -> Option<Version> {
+        let mut parts = undone_parts(flag).filter_map(|part| part.split_once('-'));
+        let (_, version) = parts.find(|(channel, _)| *channel == self.channel_hashes[layer.0])?;
+        version.parse().ok()
     }
 
     /// The flags that begin with `prefix`, without it.
     pub(super) fn suffixes_of(&self, prefix: &'static str) -> impl Iterator<Item = &str> {
         self.raised.iter().filter_map(move |flag| flag.strip_prefix(prefix))
     }
+}
+
+/// The `channel-version` parts of a flag that begins with [`UNDONE_PREFIX`].
+fn undone_parts(flag: &str) -> impl Iterator<Item = &str> {
+    flag.split('.').filter(|part| part.contains('-'))
+}
+
+fn short_hash(text: &str) -> String {
+    ValueHash::of(text).to_string()[..SHORT_HASH_DIGITS].to_owned()
 }
 
 fn lower<'a>(flags: impl Iterator<Item = &'a String>) -> Vec<DiskAction> {

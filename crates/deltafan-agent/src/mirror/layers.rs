@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use deltafan_client::{ChannelName, Manifest, Occasion, Received};
+use deltafan_client::{ChannelName, Manifest, Occasion, Received, RolledBack};
 use tracing::{Span, info_span};
 
 use super::stack::{LayerId, Stack};
@@ -14,6 +14,8 @@ pub struct Offer {
     pub occasion: Occasion,
     /// It came whole and not as changes, which is also how a version comes after history was erased.
     pub is_snapshot: bool,
+    /// All that the layer's subscription knows to be rolled back.
+    pub rolled_back: RolledBack,
 }
 
 /// When the mirror tries a rejected offer again without being asked to.
@@ -39,6 +41,8 @@ pub(super) struct Layer {
     /// The offer that was last rejected, until another is answered.
     pub(super) rejected: Option<Offer>,
     pub(super) retry: Retry,
+    /// What the last offer said was rolled back.
+    pub(super) rolled_back: RolledBack,
     /// The ack of the applied version is to be repeated once the service is well, and has that version's files.
     pub(super) owes_ack: bool,
     /// A relay has said that nothing is published on the channel.
@@ -89,6 +93,7 @@ impl Layers {
             pending: None,
             rejected: None,
             retry: Retry::Never,
+            rolled_back: RolledBack::default(),
             owes_ack: false,
             is_unpublished: false,
             is_left_out: false,
@@ -120,6 +125,13 @@ impl Layers {
 
     pub(super) fn applied(&self) -> Stack {
         self.0.iter().map(|layer| layer.applied.clone()).collect()
+    }
+
+    /// The layers on which going from `present` to `earlier` would bring back a version that was rolled back.
+    pub(super) fn rolled_back_in(&self, earlier: &Stack, present: &Stack) -> Vec<LayerId> {
+        let mut layers = earlier.differing_from(present);
+        layers.retain(|id| self[*id].rolled_back.contains(earlier.version(*id)));
+        layers
     }
 
     /// The applied stack, with the newest offer of each of the `chosen` layers in place of its applied version.

@@ -191,7 +191,11 @@ impl Mirror {
         let may_have_erased_values = is_deletion || offer.is_snapshot;
         let layer = &mut context.layers[id];
         let has_files = layer.applied.as_ref().is_some_and(|applied| !applied.content.is_empty());
+        layer.rolled_back = offer.rolled_back.clone();
         layer.pending = Some(offer);
+        if context.bar_rolled_back_steps(&context.layers.applied()) {
+            context.save_watch();
+        }
         if is_deletion
             && context.settings.keeps_files_of_deleted_channels
             && (id == LayerId::BASE || has_files)

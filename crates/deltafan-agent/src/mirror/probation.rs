@@ -33,6 +33,10 @@ impl<Replaced> Probation<Replaced> {
         self.watched.iter().map(|watched| &watched.replaced)
     }
 
+    pub(super) fn replaced_mut(&mut self) -> impl Iterator<Item = &mut Replaced> {
+        self.watched.iter_mut().map(|watched| &mut watched.replaced)
+    }
+
     pub(super) fn begin(&mut self, replaced: Replaced, now: Instant) {
         self.end_passed(now);
         if self.watched.len() == MOST_WATCHED {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use deltafan_client::{Change, Manifest, Occasion, Received};
-use deltafan_core::{Signature, ValueHash};
+use deltafan_core::{RolledBack, Signature, ValueHash, VersionRange};
 
 use super::*;
 
@@ -69,6 +69,7 @@ struct Bench {
     directory: ValueHash,
     compared: ValueHash,
     before_switch: Option<ValueHash>,
+    final_flag: Option<String>,
     flags: BTreeSet<String>,
     /// The actions that fail, by how their descriptions begin.
     failing: Vec<(&'static str, FailureKind)>,
@@ -113,6 +114,7 @@ impl Bench {
             directory: empty,
             compared: empty,
             before_switch: None,
+            final_flag: None,
             flags: BTreeSet::new(),
             failing: Vec::new(),
             dies_in: None,
@@ -134,6 +136,10 @@ impl Bench {
         self.give([update(layer, version(number, value))]);
     }
 
+    fn offer_rollback(&mut self, layer: LayerId, number: u32, value: &'static str) {
+        self.give([rollback(layer, version(number, value))]);
+    }
+
     fn give(&mut self, inputs: impl IntoIterator<Item = Input>) {
         self.log.clear();
         for input in inputs {
@@ -153,8 +159,13 @@ impl Bench {
         self.now = self.now.max(until);
     }
 
+    fn undo(&mut self) {
+        let is_final = self.final_flag.as_ref().is_some_and(|flag| self.flags.contains(flag));
+        self.directory = self.before_switch.take().filter(|_| !is_final).unwrap_or(self.directory);
+    }
+
     fn restart(&mut self) {
-        self.directory = self.before_switch.take().unwrap_or(self.directory);
+        self.undo();
         self.stored.flags = self.flags.iter().cloned().collect();
         self.mirror = Mirror::new(self.settings.clone(), self.stored.clone(), self.now);
         self.give([]);
@@ -189,9 +200,8 @@ impl Bench {
                 self.before_switch = Some(std::mem::replace(&mut self.directory, self.compared));
             }
             Action::Disk(DiskAction::Commit) => self.before_switch = None,
-            Action::Disk(DiskAction::Undo) => {
-                self.directory = self.before_switch.take().unwrap_or(self.directory)
-            }
+            Action::Disk(DiskAction::Undo) => self.undo(),
+            Action::Disk(DiskAction::Stage { final_flag }) => self.final_flag = final_flag,
             Action::Disk(DiskAction::RaiseFlag(flag)) => _ = self.flags.insert(flag),
             Action::Disk(DiskAction::LowerFlag(flag)) => _ = self.flags.remove(&flag),
             Action::Disk(DiskAction::SaveWatch(steps)) => self.stored.watch = steps,
@@ -235,7 +245,15 @@ impl Bench {
 }
 
 fn update(layer: LayerId, received: Received<Manifest>) -> Input {
-    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false })
+    let rolled_back = RolledBack::default();
+    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false, rolled_back })
+}
+
+/// An update which says that all versions between it and version 1 were rolled back.
+fn rollback(layer: LayerId, received: Received<Manifest>) -> Input {
+    let undone = VersionRange { first: 2.into(), last: received.version.previous() };
+    let rolled_back = [undone].into_iter().collect();
+    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false, rolled_back })
 }
 
 #[test]
@@ -279,7 +297,7 @@ fn after_a_failed_reload_the_old_files_are_reloaded_and_their_rollback_needs_no_
     bench.offer(BASE, 2, "bad");
     assert_eq!(bench.seen(), ["check 2", "reload 2", "reload 1", "nack 2"]);
     assert!(bench.holds(&["good"]));
-    bench.offer(BASE, 3, "good");
+    bench.offer_rollback(BASE, 3, "good");
     assert_eq!(bench.seen(), ["ack 3"]);
 }
 
@@ -341,7 +359,7 @@ fn the_files_of_a_rollback_stay_while_the_service_is_slow_to_recover() {
     let mut bench = Bench::at_rest(1);
     bench.offer(BASE, 2, "mistake");
     bench.fail("health", FailureKind::Other);
-    bench.offer(BASE, 3, "good");
+    bench.offer_rollback(BASE, 3, "good");
     assert_eq!(bench.seen(), ["check 3", "reload 3", "nack 3"]);
     bench.restart();
     assert!(bench.holds(&["good"]));
@@ -506,8 +524,7 @@ fn the_files_of_a_rollback_stay_though_the_disk_is_too_full_for_its_ack() {
     let mut bench = Bench::at_rest(1);
     bench.offer(BASE, 2, "mistake");
     bench.fail("ack", FailureKind::Disk);
-    bench.fail("raise undone", FailureKind::Disk);
-    bench.offer(BASE, 3, "good");
+    bench.offer_rollback(BASE, 3, "good");
     bench.give([Input::Audit(BASE), Input::Probe(BASE)]);
     assert!(bench.holds(&["good"]));
     bench.mend();
@@ -519,20 +536,75 @@ fn the_files_of_a_rollback_stay_though_the_disk_is_too_full_for_its_ack() {
 fn a_rollback_that_comes_with_another_layers_update_is_applied_first_and_what_it_undid_never_returns() {
     let mut bench = Bench::at_rest(2);
     bench.offer(OVERLAY, 2, "mistake");
-    bench.give([update(BASE, version(2, "leak")), update(OVERLAY, version(3, "good"))]);
-    bench.fail("health", FailureKind::Other);
+    bench.give([update(BASE, version(2, "leak")), rollback(OVERLAY, version(3, "good"))]);
+    bench.fail("health 2", FailureKind::Other);
     bench.wait(60);
     assert_eq!(bench.seen(), ["take back", "reload 1+3"]);
 }
 
 #[test]
-fn an_agent_that_dies_as_it_acks_a_rollback_keeps_the_files_of_the_rollback() {
+fn an_agent_that_dies_anywhere_after_the_switch_to_a_rollback_keeps_its_files() {
+    for step in ["raise reloading", "reload 3", "health 3", "ack 3"] {
+        let mut bench = Bench::at_rest(1);
+        bench.offer(BASE, 2, "mistake");
+        bench.wait(60);
+        bench.dies_in = Some(step);
+        bench.offer_rollback(BASE, 3, "good");
+        bench.restart();
+        assert!(bench.holds(&["good"]), "{step}");
+        bench.offer_rollback(BASE, 3, "good");
+        assert_eq!(bench.seen().last(), Some(&"ack 3"), "{step}");
+        assert!(bench.flags.is_empty(), "{step}: {:?}", bench.flags);
+    }
+}
+
+#[test]
+fn a_rolled_back_version_does_not_return_whatever_fails_after_it() {
+    for failing in ["reload", "health", "ack"] {
+        let mut bench = Bench::at_rest(1);
+        bench.offer(BASE, 2, "mistake");
+        bench.wait(60);
+        bench.fail(failing, FailureKind::Other);
+        bench.offer_rollback(BASE, 4, "never seen before");
+        assert_eq!(bench.seen().last(), Some(&"nack 4"), "{failing}");
+        bench.wait(60);
+        bench.restart();
+        assert!(bench.holds(&["never seen before"]), "{failing}");
+    }
+}
+
+#[test]
+fn a_rollback_that_fails_during_its_watch_is_rejected_and_keeps_its_files() {
     let mut bench = Bench::at_rest(1);
     bench.offer(BASE, 2, "mistake");
-    bench.dies_in = Some("ack 3");
-    bench.offer(BASE, 3, "good");
+    bench.wait(60);
+    bench.offer_rollback(BASE, 3, "good");
     bench.restart();
+    bench.fail("health", FailureKind::Other);
+    bench.wait(60);
+    assert_eq!(bench.seen(), ["reject applied"]);
     assert!(bench.holds(&["good"]));
+}
+
+#[test]
+fn a_watch_goes_back_past_a_rolled_back_version_though_the_rollback_has_failed_its_check() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.offer(BASE, 3, "worse");
+    bench.fail("check 4", FailureKind::Check);
+    bench.offer_rollback(BASE, 4, "good");
+    bench.fail("health 3", FailureKind::Other);
+    bench.wait(10);
+    assert_eq!(bench.seen(), ["take back", "reload 1"]);
+}
+
+#[test]
+fn a_rollback_whose_switch_fails_leaves_the_directory_as_it_was() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.fail("switch", FailureKind::Disk);
+    bench.offer_rollback(BASE, 3, "good");
+    assert!(bench.holds(&["mistake"]) && bench.flags.is_empty(), "{:?}", bench.flags);
 }
 
 #[test]
@@ -592,7 +664,7 @@ fn a_rollback_is_known_for_one_though_the_version_that_it_undoes_was_acked_only_
     bench.mend();
     bench.wait(5);
     bench.fail("health", FailureKind::Other);
-    bench.offer(OVERLAY, 3, "good");
+    bench.offer_rollback(OVERLAY, 3, "good");
     assert!(bench.holds(&["good", "good"]));
 }
 
@@ -602,7 +674,7 @@ fn a_version_that_was_rolled_back_does_not_return_at_a_start_though_taking_it_ba
     bench.offer(BASE, 2, "mistake");
     bench.fail("health", FailureKind::Other);
     bench.fail("take back", FailureKind::Disk);
-    bench.offer(BASE, 3, "good");
+    bench.offer_rollback(BASE, 3, "good");
     bench.wait(10);
     assert_eq!(bench.seen().first(), Some(&"take back"));
     bench.restart();

@@ -2,8 +2,6 @@
 
 use std::time::Instant;
 
-use deltafan_core::ValueHash;
-
 use super::actions::Failure;
 use super::probation::Probation;
 use super::settings::HealthSettings;
@@ -31,14 +29,6 @@ pub(super) enum Effect {
     Nothing,
 }
 
-/// How an ack changes what is watched.
-pub(super) enum WatchChange {
-    /// The acked version is watched, and this is what it has replaced.
-    Begin(Replaced),
-    /// Only this many of the oldest versions stay watched. The rest were rolled back, and must never return.
-    KeepOldest(usize),
-}
-
 pub(super) struct Watch {
     /// `None` if nothing is ever watched, as without `--health` or with `--once`.
     streak: Option<Streak>,
@@ -46,10 +36,6 @@ pub(super) struct Watch {
     next_run_at: Instant,
     /// Failures do not count before this time, unless the service has been well since the agent started.
     starting_until: Option<Instant>,
-    /// The fingerprint of the content that the service had before the present one.
-    previous_content: Option<ValueHash>,
-    /// The present content has failed after its watch had ended.
-    has_failed_late: bool,
 }
 
 impl Watch {
@@ -59,8 +45,6 @@ impl Watch {
             probation: Probation::new(settings.map(|settings| settings.watch_for).unwrap_or_default()),
             next_run_at: now,
             starting_until: None,
-            previous_content: None,
-            has_failed_late: false,
         }
     }
 
@@ -94,69 +78,31 @@ impl Watch {
         self.probation.replaced().cloned().collect()
     }
 
-    pub(super) fn note_late_failure(&mut self) {
-        self.has_failed_late = true;
-    }
-
-    /// Whether `stack` undoes a version that has yet to pass, or that has failed.
-    pub(super) fn is_rollback(&self, applied: &Stack, stack: &Stack) -> bool {
-        self.versions_kept_by_rollback(applied, stack).is_some()
-    }
-
-    /// Takes a rollback to `stack` that is not acked yet. The next step back then leads to the rollback's content, and
-    /// to none of the versions that it undid.
-    pub(super) fn note_rollback(&mut self, applied: &Stack, stack: &Stack) {
-        if let Some(count) = self.versions_kept_by_rollback(applied, stack) {
-            self.probation.keep_oldest(count + 1);
-        }
-    }
-
-    /// If `stack` is a rollback, how many of the watched versions it leaves standing.
-    fn versions_kept_by_rollback(&self, applied: &Stack, stack: &Stack) -> Option<usize> {
-        let content = stack.fingerprint();
-        if content == applied.fingerprint() {
-            return None;
-        }
-        let has_content =
-            |replaced: &Replaced| replaced.stack.has_base() && replaced.stack.fingerprint() == content;
-        let undoes_late_failure = self.has_failed_late && self.previous_content == Some(content);
-        self.probation.replaced().position(has_content).or(undoes_late_failure.then_some(0))
-    }
-
-    /// How the watch will change if `stack` is acked in place of `applied`.
-    pub(super) fn plan(&self, applied: Replaced, stack: &Stack, effect: Effect) -> Option<WatchChange> {
-        // A repair or a retry leaves the versions as they were.
-        let is_new = !applied.stack.differing_from(stack).is_empty();
-        if self.streak.is_none() || !is_new || (effect == Effect::Nothing && !self.is_running()) {
-            return None;
-        }
-        Some(match self.versions_kept_by_rollback(&applied.stack, stack) {
-            Some(count) => WatchChange::KeepOldest(count),
-            None => WatchChange::Begin(applied),
-        })
-    }
-
-    /// The way back as it will be after `change`.
-    pub(super) fn way_back_after(&self, change: &WatchChange) -> Vec<Replaced> {
-        let mut way_back = self.way_back();
-        match change {
-            WatchChange::Begin(replaced) => way_back.push(replaced.clone()),
-            WatchChange::KeepOldest(count) => way_back.truncate(*count),
-        }
-        way_back
-    }
-
-    /// Takes an ack, which also means that `--health` has just passed.
-    pub(super) fn note_ack(&mut self, change: Option<WatchChange>, now: Instant) {
-        self.count(Ok(()), now);
-        self.has_failed_late = false;
-        match change {
-            None => {}
-            Some(WatchChange::Begin(replaced)) => {
-                self.previous_content = Some(replaced.stack.fingerprint());
-                self.probation.begin(replaced, now);
+    /// Marks the steps of the way back that are rolled back, and gives whether any of them was not marked yet.
+    pub(super) fn bar_steps(&mut self, is_rolled_back: impl Fn(&Stack) -> bool) -> bool {
+        let mut has_changed = false;
+        for replaced in self.probation.replaced_mut() {
+            if !replaced.is_rolled_back && is_rolled_back(&replaced.stack) {
+                replaced.is_rolled_back = true;
+                has_changed = true;
             }
-            Some(WatchChange::KeepOldest(count)) => self.probation.keep_oldest(count),
+        }
+        has_changed
+    }
+
+    /// Whether `stack` will be watched if it is acked in place of `applied`.
+    pub(super) fn will_watch(&self, applied: &Stack, stack: &Stack, effect: Effect) -> bool {
+        // A repair or a retry leaves the versions as they were.
+        let is_new = !applied.differing_from(stack).is_empty();
+        self.streak.is_some() && is_new && (effect == Effect::Reloaded || self.is_running())
+    }
+
+    /// Takes an ack, which also means that `--health` has just passed. If the acked stack is to be watched, `replaced` is
+    /// what came before it.
+    pub(super) fn note_ack(&mut self, replaced: Option<Replaced>, now: Instant) {
+        self.count(Ok(()), now);
+        if let Some(replaced) = replaced {
+            self.probation.begin(replaced, now);
         }
     }
 
@@ -181,8 +127,15 @@ impl Watch {
         self.probation.replaced().count() < watched_before
     }
 
-    /// Stops watching the newest version, which has failed, and gives what to go back to.
+    /// Stops watching the newest version, which has failed, and gives what to go back to. Steps that were rolled back are
+    /// passed over, if there is a step before them that can return.
     pub(super) fn fail_newest(&mut self, now: Instant) -> Option<Replaced> {
+        let way_back = self.way_back();
+        if let Some(place) = way_back.iter().rposition(|replaced| !replaced.is_rolled_back)
+            && way_back[place].can_return
+        {
+            self.probation.keep_oldest(place + 1);
+        }
         self.probation.fail_newest(now)
     }
 }

@@ -18,6 +18,8 @@ pub(super) struct Replaced {
     pub(super) stack: Stack,
     /// Whether the directory held exactly that stack, so that it can return without a check.
     pub(super) can_return: bool,
+    /// One of its versions was rolled back, and has left the directory.
+    pub(super) is_rolled_back: bool,
 }
 
 /// One stack of the way back, as it is stored.
@@ -26,6 +28,7 @@ pub struct WatchStep {
     /// One for each layer, or 0 where a layer had none.
     versions: Vec<Version>,
     can_return: bool,
+    is_rolled_back: bool,
 }
 
 /// The way back that an earlier run of the agent has stored, oldest first.
@@ -45,7 +48,8 @@ fn rebuild(step: &WatchStep, stored: &Stored) -> Replaced {
         let found = kept.find(|received| Some(&received.version) == step.versions.get(layer.0));
         stack.set(layer, found.cloned());
     }
-    Replaced { can_return: step.can_return && stack.versions() == step.versions, stack }
+    let can_return = step.can_return && stack.versions() == step.versions;
+    Replaced { stack, can_return, is_rolled_back: step.is_rolled_back }
 }
 
 /// The actions that store the way back from `newest`, which is applied or about to be. If `way_back` is empty, they
@@ -63,10 +67,11 @@ pub(super) fn save(way_back: &[Replaced], newest: &Stack) -> Vec<Action> {
     let step_of = |replaced: &Replaced| WatchStep {
         versions: replaced.stack.versions(),
         can_return: replaced.can_return,
+        is_rolled_back: replaced.is_rolled_back,
     };
     let mut steps: Vec<_> = way_back.iter().map(step_of).collect();
     if !steps.is_empty() {
-        steps.push(WatchStep { versions: newest.versions(), can_return: true });
+        steps.push(WatchStep { versions: newest.versions(), can_return: true, is_rolled_back: false });
     }
     actions.push(DiskAction::SaveWatch(steps).into());
     actions

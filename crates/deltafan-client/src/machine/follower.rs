@@ -7,7 +7,7 @@ use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
 use deltafan_core::replica::{Received, Step};
 use deltafan_core::results::Results;
-use deltafan_core::{ChannelName, Manifest, Replica, UpdateKey, Version};
+use deltafan_core::{ChannelName, Manifest, Replica, RolledBack, UpdateKey, Version};
 
 use super::applied::Checkpoint;
 use crate::error::Fault;
@@ -170,6 +170,11 @@ impl Follower {
     /// See [`Replica::newest_content`].
     pub(crate) fn newest_content(&self) -> Option<(Version, &Manifest)> {
         self.replica.newest_content()
+    }
+
+    /// See [`Replica::rolled_back`].
+    pub(crate) fn rolled_back(&self) -> &RolledBack {
+        self.replica.rolled_back()
     }
 
     /// See [`Replica::is_catching_up`].

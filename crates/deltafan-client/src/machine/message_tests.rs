@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use deltafan_core::cursor::{Due, LAST_KEY, cancelled_key, expiry_key, message_key};
+use deltafan_core::cursor::{Due, LAST_KEY, cancelled_key, message_key, set_expiries};
 use deltafan_core::replica::Received;
 use deltafan_core::results::StartingPoint;
 use deltafan_core::{Change, Content, Signature};
@@ -42,7 +42,8 @@ fn version(version: u32, messages: &str) -> Received {
             _ => changes.push(Change::put(message_key(number), "body")),
         }
         if let Some(minutes) = letter.to_digit(10) {
-            changes.push(Change::put(expiry_key(number), (minutes * 60_000).to_string()));
+            let so_far = Content::from_changes(changes.clone());
+            changes.extend(set_expiries(&so_far, number..=number, u64::from(minutes) * 60_000));
         }
     }
     let content = Content::from_changes(changes);

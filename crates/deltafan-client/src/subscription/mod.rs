@@ -8,7 +8,7 @@ use std::ops::Deref;
 use deltafan_core::protocol::Answer;
 use deltafan_core::replica::Received;
 use deltafan_core::results::Results;
-use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
+use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, RolledBack, Version};
 
 use self::second_chances::SecondChances;
 use self::skips::Skips;
@@ -148,6 +148,12 @@ impl<Held: Holding> Subscription<Held> {
         self.shown.as_ref()
     }
 
+    /// The versions that were rolled back, as far as the updates so far have said. If an update fails, do not go back to
+    /// one of these.
+    pub fn rolled_back(&self) -> RolledBack {
+        self.mailbox.rolled_back()
+    }
+
     /// Waits for the next update. An application that is slow gets the newest, and skips those
     /// between. Audits are answered with the last ack. Cancel-safe.
     pub async fn next(&mut self) -> Result<Update<Held>, Error> {
@@ -239,7 +245,8 @@ impl<Held: Holding> Subscription<Held> {
 
     fn passes_over(&mut self, version: Version, content: &Manifest) -> bool {
         let Some(newest) = self.mailbox.newer_than(version) else { return false };
-        self.skips.passes_over(&self.applied.content(), content, &newest)
+        self.rolled_back().contains(version)
+            || self.skips.passes_over(&self.applied.content(), content, &newest)
     }
 
     /// Replies to a [`News::Recheck`]. It sends nothing if the applied version has been nacked since its ack.

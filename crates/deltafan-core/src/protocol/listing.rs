@@ -167,7 +167,12 @@ impl Stretch {
 
 /// An update's JSON, up to its first change.
 fn opening(header: &Update) -> Vec<u8> {
-    let header = Update { changes: Changes::default(), channel: header.channel.clone(), ..*header };
+    let header = Update {
+        changes: Changes::default(),
+        channel: header.channel.clone(),
+        rolled_back: header.rolled_back.clone(),
+        ..*header
+    };
     let mut json = serde_json::to_vec(&header).expect(PLAIN_JSON);
     json.truncate(json.len() - LAST_ENDING.len());
     json

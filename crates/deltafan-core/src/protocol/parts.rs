@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Stretch, Update};
 use crate::{
-    Blob, Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Value, Version, is_default,
+    Blob, Change, Changes, ChannelName, Digest, Invalid, Key, RolledBack, Signature, Value, Version,
+    is_default,
     limits::{MAX_PART_BYTES, MAX_UPDATE_BYTES},
 };
 
@@ -27,6 +28,8 @@ pub struct Part {
     pub deleted: bool,
     #[serde(default)]
     pub empty_sig: Option<Signature>,
+    #[serde(default)]
+    pub rolled_back: RolledBack,
     /// Another part follows.
     #[serde(default)]
     pub more: bool,
@@ -151,10 +154,18 @@ impl Assembler {
     pub fn push(&mut self, mut part: Part) -> Result<Option<Update>, BrokenParts> {
         let earlier = self.unfinished.take();
         let stretch = part.take_pack()?;
-        let Part { channel, from, version, digest, sig, deleted, empty_sig, more, changes: pieces, .. } =
-            part;
-        let mut update =
-            Update { channel, from, version, digest, sig, deleted, empty_sig, changes: Changes::default() };
+        let Part { more, changes: pieces, .. } = part;
+        let mut update = Update {
+            channel: part.channel,
+            from: part.from,
+            version: part.version,
+            digest: part.digest,
+            sig: part.sig,
+            deleted: part.deleted,
+            empty_sig: part.empty_sig,
+            rolled_back: part.rolled_back,
+            changes: Changes::default(),
+        };
         if let Some(blob) = part.pack_blob {
             let is_alone = earlier.is_none() && stretch.is_none() && pieces.is_empty() && !more;
             update.changes = Changes::InBlob(blob.into());

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::Part;
 use crate::is_default;
-use crate::{Changes, ChannelName, Digest, Position, Signature, Version};
+use crate::{Changes, ChannelName, Digest, Position, RolledBack, Signature, Version};
 
 /// A message to an edge.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +65,9 @@ pub struct Update {
     /// The center's signature of `deleted`. Only a version without keys has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_sig: Option<Signature>,
+    /// What the rollbacks since `from` undid. Nobody signs this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rolled_back: RolledBack,
     #[serde(flatten, serialize_with = "serialize_changes")]
     pub changes: Changes,
 }

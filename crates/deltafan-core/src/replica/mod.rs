@@ -4,7 +4,7 @@ mod lag;
 
 use self::lag::Lag;
 use crate::{
-    BadPack, Changes, ChannelName, Content, Digest, Manifest, Signature, UpdateKey, Version,
+    BadPack, Changes, ChannelName, Content, Digest, Manifest, RolledBack, Signature, UpdateKey, Version,
     limits::MAX_UPDATE_BYTES,
     pack::{Fetched, Receiver, Unapplied, Want},
     patience::Choice,
@@ -87,6 +87,7 @@ pub struct Replica {
     is_withheld: bool,
     unfinished: Option<Box<Unfinished>>,
     lag: Lag,
+    rolled_back: RolledBack,
     wants_snapshot: bool,
     /// The version whose ack took the place of a nack.
     overturned: Option<Version>,
@@ -111,6 +112,7 @@ impl Replica {
             is_withheld: false,
             unfinished: None,
             lag: Lag::default(),
+            rolled_back: RolledBack::default(),
             wants_snapshot: false,
             overturned: None,
             last_ack: None,
@@ -134,6 +136,11 @@ impl Replica {
     /// The edge's own version.
     pub fn version(&self) -> Version {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
+    }
+
+    /// The versions that were rolled back, as far as the updates so far have said.
+    pub fn rolled_back(&self) -> &RolledBack {
+        &self.rolled_back
     }
 
     /// The content that the application was last given, unless a snapshot has come since that it was not given.
@@ -221,6 +228,7 @@ impl Replica {
             return step;
         }
 
+        self.rolled_back.add(&update.rolled_back.between(Version::ZERO, update.version));
         if self.is_rolled_back_by(&update) {
             self.unfinished = None;
             self.lag = Lag::default();
@@ -262,7 +270,8 @@ impl Replica {
         Some(Step::Apply(own))
     }
 
-    /// Whether `update` goes back to content from before the version that is being fetched or withheld.
+    /// Whether `update` undoes the version that is being fetched or withheld. A rollback does, and so does any publish that
+    /// goes back to earlier content.
     fn is_rolled_back_by(&self, update: &Update) -> bool {
         let (version, digest) = match (&self.unfinished, &self.received) {
             (Some(unfinished), _) => (unfinished.update.version, unfinished.update.digest),
@@ -272,7 +281,8 @@ impl Replica {
         let is_earlier_content = update.digest == Digest::EMPTY
             || self.held().any(|held| held.digest() == update.digest)
             || self.lag.heard_before(version, update.digest);
-        is_earlier_content && update.digest != digest && update.version >= self.lag.newest_version()
+        let is_undone = is_earlier_content || self.rolled_back.contains(version);
+        is_undone && update.digest != digest && update.version >= self.lag.newest_version()
     }
 
     fn held(&self) -> impl Iterator<Item = &Manifest> {

@@ -73,6 +73,7 @@ pub enum Up {
 
 /// From the center to a relay.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "most messages are transfers, and none is kept for long")]
 pub enum Down {
     /// Accepts a [`Hello`]. The relay then sends a `Follow` for each channel that it holds or needs.
     Welcome {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use deltafan_core::pack::block::BlockName;
 use deltafan_core::{
-    Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version, is_default,
+    Admission, Changes, ChannelName, Position, RolledBack, SignedPosition, TokenId, Version, is_default,
 };
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +58,9 @@ pub struct Transfer {
     /// The version of the newest deletion or erasure, if there was one. The relay forgets every older version.
     #[serde(default, skip_serializing_if = "is_default")]
     pub erased_below: Version,
+    /// What the newest rollbacks undid. The relay passes it on, so that no edge goes back to such a version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rolled_back: RolledBack,
     /// The center's signed record of what protects the channel. The relay does not read it. It keeps it and
     /// gives it back, so that a center which was restored from a backup learns what it has lost.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use deltafan_blobs::BlobStores;
-use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value, Version};
+use deltafan_core::{Change, ChannelName, Manifest, RolledBack, SignedPosition, Value, Version};
 use deltafan_link::Trust;
 use deltafan_server::files::{self, FileError};
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params, types::ValueRef};
@@ -123,6 +123,8 @@ struct Record {
     safeguards: Option<Bytes>,
     #[serde(default)]
     settings_at: u64,
+    #[serde(default)]
+    rolled_back: RolledBack,
 }
 
 /// The open cache file.
@@ -261,8 +263,9 @@ fn load_views(
             };
             changes.push(Change { key: row.get::<_, String>(KEY_COLUMN)?.parse()?, value });
         }
-        let stable =
+        let mut stable =
             Edition::new(channel.clone(), record.stable, Manifest::from_changes(changes), record.deleted);
+        stable.rolled_back = record.rolled_back;
         if let Err(cause) = stable.check(&trust.keys) {
             tracing::warn!(%channel, %cause, "the cached copy is damaged; fetching afresh");
             write_channel(connection, &channel, None, None)?;
@@ -272,7 +275,7 @@ fn load_views(
         view.stable = Some(Arc::new(stable));
         view.public = record.public;
         view.erased_below = record.erased_below;
-        view.safeguards = record.safeguards;
+        view.safeguards = record.safeguards.as_deref().map(Box::from);
         view.settings_at = record.settings_at;
         views.push(Arc::new(view));
     }
@@ -310,8 +313,9 @@ fn write_channel(
         deleted: stable.deleted,
         public: view.public,
         erased_below: view.erased_below,
-        safeguards: view.safeguards.clone(),
+        safeguards: view.safeguards.clone().map(Bytes::from),
         settings_at: view.settings_at,
+        rolled_back: view.rolled_back(),
     };
     run("REPLACE INTO channels VALUES (?, ?)", params![name, encode(&record)?])
 }

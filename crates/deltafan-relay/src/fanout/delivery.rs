@@ -113,6 +113,7 @@ impl Difference {
             sig: self.sig,
             deleted: to.deleted,
             empty_sig: self.empty_sig(),
+            rolled_back: to.rolled_back.between(self.from_version(), to.version()),
             changes,
         }
     }

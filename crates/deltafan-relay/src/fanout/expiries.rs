@@ -91,20 +91,19 @@ pub(super) fn may_bring_expired(
 #[cfg(test)]
 mod tests {
     use deltafan_core::Change;
-    use deltafan_core::cursor::{cancelled_key, expiry_key, message_key};
+    use deltafan_core::cursor::{cancelled_key, message_key, set_expiries};
 
     use super::*;
 
     #[test]
     fn soonest_expiry_leaves_out_the_messages_that_are_held_or_cancelled() {
-        let mut changes = Vec::new();
+        let mut content = Manifest::from_changes([Change::put("last".parse().unwrap(), "6")]);
         for (number, at_ms) in (1..).zip([50, 10, 40, 5, 30, 60]) {
             let key = if number == 4 { cancelled_key(number) } else { message_key(number) };
-            changes.push(Change::put(key, "").into_general());
-            changes.push(Change::put(expiry_key(number), u64::to_string(&at_ms)).into_general());
+            content = content.apply([Change::put(key, "")]);
+            content = content.apply(set_expiries(&content, number..=number, at_ms));
         }
-        changes.push(Change::put("last".parse().unwrap(), "6").into_general());
-        let expiries = Expiries::of(&Manifest::from_changes(changes));
+        let expiries = Expiries::of(&content);
         let soonest: Vec<_> = (0..=6).map(|held| expiries.soonest_ms_after(held)).collect();
         assert_eq!(soonest, [Some(10), Some(10), Some(30), Some(30), Some(30), Some(60), None]);
     }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use deltafan_core::{
-    Change, ChannelName, Manifest, Position, SignedPosition, UpdateKey, Value, Version,
+    Change, ChannelName, Manifest, Position, RolledBack, SignedPosition, UpdateKey, Value, Version,
     pack::block::BlockName,
 };
 
@@ -18,6 +18,8 @@ pub struct Edition {
     pub content: Manifest,
     /// Whether this is the empty version that deleted the channel.
     pub deleted: bool,
+    /// The earlier versions that were rolled back.
+    pub(crate) rolled_back: RolledBack,
     pub(crate) step: Step,
 }
 
@@ -70,7 +72,7 @@ impl Edition {
     /// An edition with no known predecessor.
     pub fn new(channel: ChannelName, signed: SignedPosition, content: Manifest, deleted: bool) -> Self {
         let step = Step { size: Size::of_all([&content]), ..Step::default() };
-        Self { channel, signed, content, deleted, step }
+        Self { channel, signed, content, deleted, rolled_back: RolledBack::default(), step }
     }
 
     /// Its version and digest.

@@ -39,6 +39,7 @@ pub(crate) fn transfer(from: u32, to: u32) -> Transfer {
         deleted: false,
         erased_below: Version::ZERO,
         settings_at: 0,
+        rolled_back: Default::default(),
         safeguards: None,
     }
 }

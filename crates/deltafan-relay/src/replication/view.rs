@@ -6,8 +6,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use deltafan_blobs::FetchedBlobs;
 use deltafan_core::{
-    Admission, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, SignedPosition, UpdateKey,
-    Version,
+    Admission, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, RolledBack, SignedPosition,
+    UpdateKey, Version,
     pack::{Receiver, Unapplied},
 };
 use deltafan_link::{
@@ -46,6 +46,7 @@ struct Retired {
 struct Incoming<'a> {
     signed: &'a SignedPosition,
     deleted: bool,
+    rolled_back: &'a RolledBack,
     /// The edition that `changes` apply to. `None` for a snapshot.
     base: Option<&'a Arc<Edition>>,
     changes: &'a Changes,
@@ -68,7 +69,7 @@ pub struct ChannelView {
     /// See [`Transfer::settings_at`].
     pub settings_at: u64,
     /// See [`Transfer::safeguards`].
-    pub safeguards: Option<Bytes>,
+    pub safeguards: Option<Box<[u8]>>,
     /// When its transfer was taken. `None` if it is from the disk.
     pub taken_at: Option<Instant>,
     /// Newest first.
@@ -109,6 +110,11 @@ impl ChannelView {
     /// The version that everyone may have.
     pub fn stable_version(&self) -> Version {
         self.stable.as_ref().map_or(Version::ZERO, |stable| stable.version())
+    }
+
+    /// The versions that the newest rollbacks undid.
+    pub(crate) fn rolled_back(&self) -> RolledBack {
+        self.stable.as_ref().map(|stable| stable.rolled_back.clone()).unwrap_or_default()
     }
 
     /// The newest edition that this edge may have. An observer has no id, and gets the stable version.
@@ -165,7 +171,11 @@ impl ChannelView {
 
     /// The message that starts following the channel from this record.
     pub(super) fn follow(&self) -> Follow {
-        Follow { confirms: false, safeguards: self.safeguards.clone(), ..self.confirmation() }
+        Follow {
+            confirms: false,
+            safeguards: self.safeguards.clone().map(Bytes::from),
+            ..self.confirmation()
+        }
     }
 
     /// The record after `transfer`, if every digest and signature in it is right, and every blob is at hand.
@@ -180,19 +190,27 @@ impl ChannelView {
         next.erased_below = transfer.erased_below;
         next.public = transfer.public;
         next.settings_at = transfer.settings_at;
-        next.safeguards = transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
+        let safeguards = transfer.safeguards.as_deref().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
+        next.safeguards = safeguards.map(Box::from);
         if let Some(signed) = &transfer.stable {
             let base = self.find(transfer.from);
             if base.is_none() && !transfer.from.is_zero() {
                 return Err(BadTransfer::UnknownBase(transfer.from).into());
             }
-            let incoming = Incoming { signed, deleted: transfer.deleted, base, changes: &transfer.changes };
+            let incoming = Incoming {
+                signed,
+                deleted: transfer.deleted,
+                rolled_back: &transfer.rolled_back,
+                base,
+                changes: &transfer.changes,
+            };
             next.stable = Some(self.edition(&incoming, fetched_blobs, keys)?);
         }
         if let Some(candidate) = &transfer.candidate {
             let incoming = Incoming {
                 signed: &candidate.position,
                 deleted: false,
+                rolled_back: &transfer.rolled_back,
                 base: next.stable.as_ref(),
                 changes: &candidate.changes,
             };
@@ -228,6 +246,7 @@ impl ChannelView {
             signed: signed.clone(),
             content,
             deleted,
+            rolled_back: incoming.rolled_back.clone(),
             step,
         }))
     }

@@ -54,6 +54,7 @@ fn update(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Upda
         sig,
         deleted: false,
         empty_sig,
+        rolled_back: Default::default(),
         changes: changes.into(),
     }
 }

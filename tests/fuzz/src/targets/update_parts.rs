@@ -38,6 +38,7 @@ pub fn run(input: &[u8]) -> bool {
         sig: Signature::from_bytes([7; 64]),
         deleted: false,
         empty_sig: None,
+        rolled_back: Default::default(),
         changes: changes.into(),
     };
     let (mut assembler, mut joined) = (Assembler::default(), None);

@@ -36,7 +36,8 @@ pub(crate) enum Fact {
     Published {
         of: LayerVersion,
         files: Files,
-        is_rollback: bool,
+        /// The version that it restores, if it is a rollback. It undoes all the versions in between.
+        restores: Option<u32>,
     },
 
     // The client.
@@ -79,7 +80,13 @@ pub(crate) enum Fact {
     Switching {
         files: Files,
     },
+    /// The directory has come to hold these files, at the end of a switch or of an undo.
+    Holds {
+        files: Files,
+    },
     Undid,
+    /// A final switch was cut short, and has now been finished.
+    Finished,
     DiskFailed {
         during: &'static str,
     },
@@ -112,7 +119,7 @@ impl Fact {
     /// The name under which the program counts this kind of fact, if it shows that the seeds reach something.
     pub(crate) fn landmark(&self) -> Option<&'static str> {
         Some(match self {
-            Self::Published { is_rollback: true, .. } => "agent: rolled back",
+            Self::Published { restores: Some(_), .. } => "agent: rolled back",
             Self::Offered { is_fallback: true, .. } => "agent: fell back",
             Self::Skipped(_) => "agent: skipped a withdrawn version",
             Self::Acked { of, .. } if of.layer > 0 => "agent: acked an overlay",
@@ -120,6 +127,7 @@ impl Fact {
             Self::TookBack(_) => "agent: took an ack back",
             Self::Crashed => "agent: crashed",
             Self::Undid => "agent: undid a switch",
+            Self::Finished => "agent: finished a final switch",
             Self::DiskFailed { .. } => "agent: disk failed",
             Self::Checked { passed: false, .. } => "agent: check failed",
             Self::Reloaded { passed: false, .. } => "agent: reload failed",

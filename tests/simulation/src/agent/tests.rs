@@ -25,6 +25,12 @@ fn a_mistake_that_is_loaded_though_its_fix_is_known_is_caught() {
 }
 
 #[test]
+fn a_rolled_back_version_that_returns_is_caught() {
+    assert!(is_caught(Bug::HideRollbacks, "does not return"));
+    assert!(is_caught(Bug::UndoFinalSwitches, "does not return"));
+}
+
+#[test]
 fn an_ack_after_a_failure_of_health_is_caught() {
     assert!(is_caught(Bug::HideIllness, "known to be unwell"));
 }

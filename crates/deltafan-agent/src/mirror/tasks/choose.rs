@@ -70,10 +70,8 @@ impl Choose {
         }
         let layers = &context.layers;
         let pending = layers.ids_where(|layer| layer.pending.is_some());
-        let is_rollback =
-            |id: &LayerId| context.watch.is_rollback(&layers.applied(), &layers.with_offers_of(&[*id]));
         self.candidates = Candidates {
-            rollback: if pending.len() > 1 { pending.iter().copied().find(is_rollback) } else { None },
+            rollbacks: layers.rolled_back_in(&layers.applied(), &layers.with_offers_of(&pending)),
             pending,
             rejected: layers.ids_where(|layer| layer.pending.is_none() && layer.rejected.is_some()),
             needs_base: layers[LayerId::BASE].applied.is_none(),

@@ -58,6 +58,14 @@ impl Task for GoBack {
         match self.phase {
             Phase::Begin => {
                 let Some(replaced) = context.watch.fail_newest(context.now) else { return Ok(Next::Done) };
+                if replaced.is_rolled_back {
+                    // The failed files stay, because the only others are those that a rollback undid.
+                    for id in replaced.stack.differing_from(&context.layers.applied()) {
+                        context.reject_applied(id, &self.reason);
+                    }
+                    context.save_watch();
+                    return Ok(Next::Done);
+                }
                 self.earlier = replaced.stack;
                 self.can_return = replaced.can_return;
                 if !self.can_return {

@@ -5,6 +5,8 @@
 //! the directory equal to the local copies, and reloads if the flag is raised. Until the switch, a newer version that
 //! withdraws an offer ends the try.
 //!
+//! The switch is final if the files that it replaces were rolled back. The new files then stay, whatever fails later.
+//!
 //! If the service already has the offers' files, only its health is asked before the ack.
 
 use deltafan_client::Occasion;
@@ -12,12 +14,13 @@ use deltafan_client::Occasion;
 use super::health::AwaitHealth;
 use super::reload::Reload;
 use super::restore::Repair;
+use super::switch::Switch;
 use super::{Next, Task};
 use crate::mirror::actions::{Action, ChannelAction, Command, DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
 use crate::mirror::interrupted_reloads::{self, StackName};
 use crate::mirror::stack::{LayerId, Stack};
-use crate::mirror::watch::{Effect, WatchChange};
+use crate::mirror::watch::Effect;
 use crate::mirror::way_back::{self, Replaced};
 
 pub(super) struct Install {
@@ -34,7 +37,10 @@ pub(super) struct Install {
     is_first: bool,
     /// The files stay even if the service refuses them, because a service that has yet to start may need them for that.
     keeps_refused_files: bool,
-    watch_change: Option<WatchChange>,
+    /// The flag that makes the switch final, if it is to be.
+    final_flag: Option<String>,
+    /// What the watch is to go back to, if the new stack is to be watched.
+    replaced: Option<Replaced>,
 }
 
 enum Phase {
@@ -65,7 +71,7 @@ impl Task for Install {
             (Phase::VerifiedUnchanged, Ok(())) => Ok(self.ask_health_unchanged()),
             (Phase::AskedHealthUnchanged, Ok(())) => Ok(self.ack(context, Effect::Nothing)),
             (Phase::AckedUnchanged, Ok(())) => {
-                context.watch.note_ack(self.watch_change.take(), context.now);
+                context.watch.note_ack(self.replaced.take(), context.now);
                 Ok(Next::Done)
             }
 
@@ -77,7 +83,7 @@ impl Task for Install {
             }
             (Phase::AskedHealth, Ok(())) => Ok(self.ack(context, Effect::Reloaded)),
             (Phase::Acked, Ok(())) => {
-                context.watch.note_ack(self.watch_change.take(), context.now);
+                context.watch.note_ack(self.replaced.take(), context.now);
                 context.actions.attempt([DiskAction::Commit]);
                 context.actions.attempt(context.flags.settle());
                 Ok(Next::Done)
@@ -92,14 +98,19 @@ impl Task for Install {
                 context.actions.attempt([DiskAction::Commit]);
                 Err(failure)
             }
-            (Phase::AskedHealth, Err(failure)) if context.watch.is_rollback(&self.before, &self.stack) => {
-                self.keep_rollback(context);
+            // The service may only be slow to recover from the version that was rolled back.
+            (Phase::AskedHealth, Err(failure)) if self.has_left_rolled_back_files(context) => {
+                context.actions.attempt([DiskAction::Commit]);
                 Err(Failure { kind: FailureKind::Unwell, ..failure })
             }
-            // The mistake that is being rolled back may be the very thing that has filled the disk.
-            (Phase::Acked, Err(failure)) if context.watch.is_rollback(&self.before, &self.stack) => {
-                self.keep_rollback(context);
-                Err(failure)
+            // The service has accepted the files. A full disk keeps the ack from being saved, but is no reason to disturb it.
+            (Phase::Acked, Err(failure))
+                if self.has_left_rolled_back_files(context) || self.chosen.len() > 1 =>
+            {
+                context.actions.attempt([DiskAction::Commit]);
+                self.watch_acked_layers(context);
+                let reason = format!("the files are in use, but the ack cannot be saved: {}", failure.reason);
+                Err(Failure { reason, ..failure })
             }
             (Phase::Switched | Phase::Reloaded | Phase::AskedHealth | Phase::Acked, Err(failure)) => {
                 self.undo(context, failure)
@@ -125,7 +136,8 @@ impl Install {
             before,
             is_first: false,
             keeps_refused_files: false,
-            watch_change: None,
+            final_flag: None,
+            replaced: None,
         }
     }
 
@@ -195,12 +207,17 @@ impl Install {
             && (context.comparison.is_directory_empty || context.flags.is_unsettled_by_first_files());
         let unsettle =
             if self.is_first { context.flags.unsettle_by_first_files() } else { context.flags.unsettle() };
-        context.actions.require([DiskAction::Stage]);
+        self.final_flag = context.final_flag_for(&self.stack);
+        context.actions.require([DiskAction::Stage { final_flag: self.final_flag.clone() }]);
         // The check and the staging may have taken long, and this is the last moment at which the service has seen nothing.
         self.stop_if_withdrawn(context);
-        context.actions.require([unsettle, DiskAction::Switch]);
+        if self.final_flag.is_some() {
+            context.bar_rolled_back_steps(&self.stack);
+            context.actions.require(way_back::save(&context.watch.way_back(), &self.before));
+        }
+        context.actions.require([unsettle]);
         self.phase = Phase::Switched;
-        Next::Continue
+        Next::call(Switch::new(self.final_flag.clone()))
     }
 
     fn reload(&mut self, context: &mut Context) -> Next {
@@ -218,20 +235,21 @@ impl Install {
         if effect == Effect::Reloaded {
             context.actions.attempt(interrupted_reloads::forget_all(&context.flags));
         }
-        // Storing the watch forgets that this is a rollback. So a crash from here on must not bring back what it undid.
-        let is_rollback = effect == Effect::Reloaded && context.watch.is_rollback(&self.before, &self.stack);
-        if is_rollback {
-            context.actions.require(context.flags.mark_undone(&self.before, &self.stack));
-        }
-        // Likewise once one layer is acked, its files must stay, whatever becomes of the next layer's ack.
-        if is_rollback || (effect == Effect::Reloaded && self.chosen.len() > 1) {
+        // Once one layer is acked, its files must stay, whatever becomes of the next layer's ack. And a final switch
+        // could be undone again once its flag is lowered.
+        if effect == Effect::Reloaded && (self.chosen.len() > 1 || self.final_flag.is_some()) {
             context.actions.require([DiskAction::Commit]);
         }
-        let replaced =
-            Replaced { stack: self.before.clone(), can_return: context.flags.is_held(&self.before) };
-        self.watch_change = context.watch.plan(replaced, &self.stack, effect);
-        if let Some(change) = &self.watch_change {
-            context.actions.require(way_back::save(&context.watch.way_back_after(change), &self.stack));
+        context.bar_rolled_back_steps(&self.stack);
+        if context.watch.will_watch(&self.before, &self.stack, effect) {
+            self.replaced = Some(Replaced {
+                stack: self.before.clone(),
+                can_return: context.flags.is_held(&self.before),
+                is_rolled_back: !context.layers.rolled_back_in(&self.before, &self.stack).is_empty(),
+            });
+            let mut way_back = context.watch.way_back();
+            way_back.extend(self.replaced.clone());
+            context.actions.require(way_back::save(&way_back, &self.stack));
         }
         context.actions.require(context.flags.hold(&self.stack));
         context.has_content = true;
@@ -239,7 +257,7 @@ impl Install {
             let ack = self.stack.get(*id).cloned().map(ChannelAction::Ack);
             context.actions.require(ack.map(|ack| Action::Channel(*id, ack)));
         }
-        context.actions.attempt(context.flags.forget_undone(&self.chosen));
+        context.actions.attempt(context.flags.forget_undone(&self.stack));
         self.phase = match effect {
             Effect::Reloaded => Phase::Acked,
             Effect::Nothing => Phase::AckedUnchanged,
@@ -247,13 +265,18 @@ impl Install {
         Next::Continue
     }
 
-    /// Keeps the files of a rollback that cannot be acked yet. Only the files that were rolled back could return in their
-    /// place, and an unwell service may just be slow to recover from those.
-    fn keep_rollback(&self, context: &mut Context) {
-        context.watch.note_rollback(&self.before, &self.stack);
-        context.save_watch();
-        context.actions.attempt(context.flags.mark_undone(&self.before, &self.stack));
-        context.actions.attempt([DiskAction::Commit]);
+    /// Whether the directory has the new files in place of rolled-back ones, since this try or an earlier one.
+    fn has_left_rolled_back_files(&self, context: &Context) -> bool {
+        let has_undone_layers = !context.flags.undone_layers(&self.before).is_empty();
+        has_undone_layers && (self.final_flag.is_some() || context.comparison.is_equal)
+    }
+
+    /// If only some of the layers could be acked, those must be watched all the same.
+    fn watch_acked_layers(&mut self, context: &mut Context) {
+        if !self.before.differing_from(&context.layers.applied()).is_empty() {
+            context.watch.note_ack(self.replaced.take(), context.now);
+            context.save_watch();
+        }
     }
 
     fn undo(&mut self, context: &mut Context, failure: Failure) -> Result<Next, Failure> {
@@ -262,11 +285,6 @@ impl Install {
         } else {
             DiskAction::Undo
         }]);
-        // If only some of the layers could be acked, those must be watched all the same.
-        if !self.before.differing_from(&context.layers.applied()).is_empty() {
-            context.watch.note_ack(self.watch_change.take(), context.now);
-            context.save_watch();
-        }
         if self.is_first {
             // There is no good content for the service to load again.
             return Err(failure);

@@ -7,7 +7,7 @@
 //! | --- | --- | --- |
 //! | [`Start`] | the agent starts | `Restore`, `Settle`, `AwaitHealth` |
 //! | [`Choose`] | any input has come | `Install` for each choice, until one works |
-//! | `Install` | | `Reload`, `AwaitHealth`, and `Repair` after a failure |
+//! | `Install` | | `Switch`, `Reload`, `AwaitHealth`, and `Repair` after a failure |
 //! | [`WatchHealth`] | `--health` is due | `GoBack` |
 //! | [`Recheck`], [`Probe`] | an ack is wanted again | `Repair`, `AwaitHealth`, `GoBack` |
 //! | [`Audit`] | the center audits | `Repair` |
@@ -22,6 +22,7 @@ mod install;
 mod reload;
 mod restore;
 mod start;
+mod switch;
 
 pub(super) use self::answers::{Probe, Recheck};
 pub(super) use self::audit::Audit;

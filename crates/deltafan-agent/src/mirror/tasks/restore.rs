@@ -3,6 +3,7 @@
 use tracing::warn;
 
 use super::reload::Settle;
+use super::switch::Switch;
 use super::{Next, Task};
 use crate::mirror::actions::{DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
@@ -44,8 +45,11 @@ impl Task for Restore {
             }
             RestorePhase::Compared if context.comparison.is_equal => return Ok(Next::Done),
             RestorePhase::Compared => {
-                context.actions.require([DiskAction::Stage, context.flags.unsettle(), DiskAction::Switch]);
+                let final_flag = context.final_flag_for(&self.stack);
+                context.actions.require([DiskAction::Stage { final_flag: final_flag.clone() }]);
+                context.actions.require([context.flags.unsettle()]);
                 self.phase = RestorePhase::Switched;
+                return Ok(Next::call(Switch::new(final_flag)));
             }
             RestorePhase::Switched => {
                 context.actions.require([DiskAction::Commit]);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use deltafan_api::{ErrorCode, RollbackRequest};
-use deltafan_core::cursor::expiry_ms;
+use deltafan_core::cursor::{expiry_ms, message_number};
 
 use super::bench::*;
 use crate::machine::*;
@@ -21,8 +21,9 @@ fn the_same_body_twice_is_two_messages_and_each_expires_on_its_own_time() {
     assert_eq!(numbers, [Some(1), Some(2)]);
     bench.pass(seconds(10));
     let Served { version, content: served } = bench.served(RELAY);
-    let expiry = expiry_ms(&served, 1).expect("the expiry travels with the message").to_string();
-    let left = [("0000000000000001", "purge /"), ("expires/0000000000000001", &expiry), ("last", "2")];
+    let expiry = expiry_ms(&served, 1).expect("the expiry travels with the message");
+    let expiries = format!(",{expiry},{}", expiry - 50_000);
+    let left = [("0000000000000001", "purge /"), ("expires/000000000000000", &expiries), ("last", "2")];
     assert_eq!(version, 3);
     assert_eq!(served, content(&left));
 
@@ -32,6 +33,41 @@ fn the_same_body_twice_is_two_messages_and_each_expires_on_its_own_time() {
     bench.pass(seconds(1));
     assert_eq!(bench.info().keys, 1);
     assert_eq!(bench.stored_rows(Table::Expiries), 0);
+}
+
+#[test]
+fn ten_messages_share_a_key_of_expiries_which_goes_with_the_last_of_them() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    for number in 1..=25 {
+        send(&mut bench, seconds(if number == 14 { 60 } else { 10 })).unwrap();
+    }
+    assert_eq!(bench.info().keys, 25 + 3 + 1);
+    bench.pass(seconds(11));
+    let served = bench.served(RELAY).content;
+    let keys: Vec<_> = served.snapshot().into_iter().map(|change| change.key.to_string()).collect();
+    assert_eq!(keys, ["0000000000000014", "expires/000000000000001", "last"]);
+    assert_eq!(expiry_ms(&served, 14), expiry_ms(&served, 13).map(|at_ms| at_ms + 50_000));
+}
+
+#[test]
+fn a_full_channel_drops_only_its_oldest_message_also_after_a_restart() {
+    let mut bench = Bench::with(Settings { max_channel_messages: 3, ..Settings::default() });
+    bench.add_relay("eu");
+    for number in 1..=24_u64 {
+        send(&mut bench, seconds(600)).unwrap();
+        bench.pass(seconds(1));
+        let served = bench.served(RELAY).content;
+        let mut held: Vec<_> = served.iter().filter_map(|(key, _)| message_number(key)).collect();
+        held.sort_unstable();
+        assert_eq!(held, (number.saturating_sub(2).max(1)..=number).collect::<Vec<_>>());
+        assert!(held.iter().all(|number| expiry_ms(&served, *number).is_some()));
+        assert_eq!(served.len(), held.len() + if held[0] / 10 == number / 10 { 2 } else { 3 });
+        if number == 12 {
+            bench.restart();
+            bench.connect(RELAY);
+        }
+    }
 }
 
 #[test]

@@ -271,7 +271,8 @@ impl Channels {
         let Some(channel) = self.channels.get_mut(name) else { return Ok(Vec::new()) };
         let result = step(&mut channel.follower);
         if let Some((version, content)) = channel.follower.newest_content() {
-            channel.deliver(Delivery::Newest { version, content: content.clone() }, actions);
+            let rolled_back = channel.follower.rolled_back().clone();
+            channel.deliver(Delivery::Newest { version, content: content.clone(), rolled_back }, actions);
         }
         // After a fault no download starts here. The next connection starts it.
         let effects = result?;

@@ -7,7 +7,7 @@ use deltafan_blobs::{FetchError, FetchedBlobs};
 use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, ToEdge, Update};
 use deltafan_core::replica::Received;
-use deltafan_core::{ChannelName, EdgeId, Labels, Manifest, Version};
+use deltafan_core::{ChannelName, EdgeId, Labels, Manifest, RolledBack, Version};
 
 use super::tokens::StoredTokens;
 use crate::config::Transport;
@@ -200,7 +200,7 @@ pub enum Delivery {
     /// A version for the application, in place of any that it has not taken yet.
     Update { received: Received<Manifest>, transfer: Transfer },
     /// The newest content that the edge knows of, even if its blobs have yet to come.
-    Newest { version: Version, content: Manifest },
+    Newest { version: Version, content: Manifest, rolled_back: RolledBack },
     /// The relay has nothing newer than this version, which the application has been given.
     Current(Version),
     /// The blobs of this version could not be stored.

@@ -56,6 +56,7 @@ fn snapshot(version: u32) -> Update {
         sig: key().sign(&channel("a"), &position),
         deleted: false,
         empty_sig: None,
+        rolled_back: Default::default(),
         changes: content.snapshot().into(),
     }
 }

@@ -55,8 +55,9 @@ impl TransferPlan {
             public: *public,
             deleted: stable.as_ref().is_some_and(|stable| stable.deleted),
             erased_below: *erased_below,
+            rolled_back: self.view.rolled_back(),
             settings_at: self.view.settings_at,
-            safeguards: self.view.safeguards.clone(),
+            safeguards: self.view.safeguards.clone().map(Into::into),
         }
     }
 

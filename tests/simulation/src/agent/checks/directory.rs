@@ -17,7 +17,7 @@ pub(super) fn holds_whole_versions(journal: &[Entry]) -> Result<(), String> {
                 is_undo_refused = true;
                 continue;
             }
-            Fact::Undid => {
+            Fact::Undid | Fact::Finished => {
                 is_undo_refused = false;
                 continue;
             }

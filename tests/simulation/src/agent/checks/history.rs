@@ -1,5 +1,7 @@
 //! What was published under one seed, and which versions some files could have been made of.
 
+use std::collections::BTreeSet;
+
 use crate::agent::facts::{Entry, Fact, Files, LayerVersion, Setup};
 
 const NO_FILES: &Files = &Files::new();
@@ -8,6 +10,8 @@ pub(super) struct History<'a> {
     pub(super) setup: Setup,
     /// For each layer, the files of each version. Version 0 has none.
     layers: Vec<Vec<&'a Files>>,
+    /// Each rollback, with the version that it restores.
+    rollbacks: Vec<(LayerVersion, u32)>,
 }
 
 impl<'a> History<'a> {
@@ -16,21 +20,38 @@ impl<'a> History<'a> {
             panic!("a journal begins with its setup");
         };
         let mut layers = vec![vec![NO_FILES]; setup.layers];
+        let mut rollbacks = Vec::new();
         for entry in journal {
-            if let Fact::Published { of, files, .. } = &entry.fact {
+            if let Fact::Published { of, files, restores } = &entry.fact {
                 layers[of.layer].push(files);
+                rollbacks.extend(restores.map(|restored| (*of, restored)));
             }
         }
-        Self { setup: *setup, layers }
+        Self { setup: *setup, layers, rollbacks }
     }
 
     pub(super) fn files(&self, of: LayerVersion) -> &'a Files {
         self.layers[of.layer][of.version as usize]
     }
 
-    /// Whether an earlier version of the layer has the same files.
-    pub(super) fn repeats_an_earlier(&self, of: LayerVersion) -> bool {
-        self.layers[of.layer][..of.version as usize].contains(&self.files(of))
+    /// Whether a rollback up to `newest` has undone this version of the same layer.
+    pub(super) fn is_rolled_back(&self, version: u32, newest: LayerVersion) -> bool {
+        self.rollbacks.iter().any(|(by, restored)| {
+            by.layer == newest.layer
+                && by.version <= newest.version
+                && (restored + 1..by.version).contains(&version)
+        })
+    }
+
+    /// The values that, of all the layer's versions up to `newest`, only rolled-back ones have.
+    pub(super) fn rolled_back_values(&self, newest: LayerVersion) -> BTreeSet<u32> {
+        let mut undone = BTreeSet::new();
+        let mut standing = BTreeSet::new();
+        for version in 1..=newest.version {
+            let values = if self.is_rolled_back(version, newest) { &mut undone } else { &mut standing };
+            values.extend(self.files(LayerVersion { version, ..newest }).values().copied());
+        }
+        &undone - &standing
     }
 
     /// The layer that has published this value.

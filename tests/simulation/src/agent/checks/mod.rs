@@ -20,7 +20,7 @@ const CHECKS: [(&str, Check); 8] = [
         "agent: a version that is known to be withdrawn is not put into service",
         withdrawn::none_goes_into_service,
     ),
-    ("agent: a watched version that was rolled back does not return", withdrawn::none_returns),
+    ("agent: a version that was rolled back does not return", withdrawn::none_returns),
     ("agent: no ack is sent for a service that is known to be unwell", answers::none_for_an_unwell_service),
     ("agent: an ack means that the files are in service", answers::acked_files_are_in_service),
     (

@@ -2,7 +2,7 @@
 //!
 //! Both checks follow single values and not versions, because a mistake is the same mistake in every version that has it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::history::History;
 use crate::agent::facts::{Entry, Fact, Files, LayerVersion};
@@ -42,11 +42,13 @@ pub(super) fn none_goes_into_service(journal: &[Entry]) -> Result<(), String> {
                     let layer = history.layer_of(name, *value).ok_or("a value was never published")?;
                     let Knowledge { newest, skips_in_a_row } = knowledge[layer];
                     let newest_files = history.files(LayerVersion { layer, version: newest });
-                    let is_rollback =
-                        newest_files == history.files(LayerVersion { layer, version: saved[layer] });
+                    let newest = LayerVersion { layer, version: newest };
+                    let is_rollback = newest_files
+                        == history.files(LayerVersion { layer, version: saved[layer] })
+                        || history.rolled_back_values(newest).contains(value);
                     if newest_files.get(name) != Some(value) && (is_rollback || skips_in_a_row < MOST_SKIPS) {
                         return Err(format!(
-                            "at {at_ms} ms, {name}={value} went in though version {newest} of layer {layer} was known"
+                            "at {at_ms} ms, {name}={value} went in though {newest:?} was known"
                         ));
                     }
                 }
@@ -57,82 +59,53 @@ pub(super) fn none_goes_into_service(journal: &[Entry]) -> Result<(), String> {
     Ok(())
 }
 
-/// The last version that the agent has acked after a reload.
-struct Watched<'a> {
-    of: LayerVersion,
-    acked_at_ms: u64,
-    /// The version of its layer that it has replaced.
-    replaced: LayerVersion,
-    /// What the service ran before it.
-    files_before: &'a Files,
-}
-
-/// Once the service has loaded the rollback of a version that `--health` was still watching, that version's values stay out
-/// for good, however unwell the service is. Only a later publish can bring them back.
-///
-/// An agent that dies before it could note the rollback on disk goes back to its last ack, and is excused.
+/// A value that the agent has been told is rolled back may stay in the directory, but does not enter it. Once it has left,
+/// it stays out across crashes too, however unwell the service is. Only a later publish can bring it back.
 pub(super) fn none_returns(journal: &[Entry]) -> Result<(), String> {
     let history = History::of(journal);
-    if !history.setup.has_health {
-        return Ok(());
-    }
-    let mut saved: Vec<_> =
-        (0..history.setup.layers).map(|layer| LayerVersion { layer, version: 0 }).collect();
-    let mut offered = saved.clone();
-    let mut acked_files: Option<&Files> = None;
-    let mut previous_save = saved[0];
-    let mut watched: Option<Watched> = None;
-    // Each value that must stay out, with the rollback that undid it.
-    let mut banned = BTreeMap::<u32, LayerVersion>::new();
-    // A restarted agent may know nothing of a rollback that it had not answered, or had answered with a failing disk.
-    let mut unanswered = BTreeSet::<LayerVersion>::new();
-    let mut unwritten = BTreeSet::<LayerVersion>::new();
+    let mut directory = &Files::new();
+    // What this process of the agent has been told.
+    let mut rolled_back = BTreeSet::<u32>::new();
+    let mut gone = BTreeSet::<u32>::new();
+    let mut is_down = false;
+    // A value that a higher layer covers is still part of what is in service.
+    let is_covered = |name: &str, value: u32, files: &Files| {
+        files.get(name).is_some_and(|other| history.layer_of(name, *other) > history.layer_of(name, value))
+    };
     for Entry { at_ms, fact } in journal {
         match fact {
-            Fact::Offered { of, .. } => {
-                offered[of.layer] = *of;
-                banned.retain(|value, _| !history.files(*of).values().any(|own| own == value));
+            Fact::Crashed => is_down = true,
+            // A start that finishes a switch goes on with the work of the process before it. One that undoes it does not.
+            Fact::Undid if is_down => rolled_back.clear(),
+            Fact::Started { .. } => {
+                is_down = false;
+                rolled_back.clear();
             }
-            Fact::Saved(of) => previous_save = std::mem::replace(&mut saved[of.layer], *of),
-            Fact::Acked { of, in_service } => {
-                unanswered.remove(of);
-                unwritten.remove(of);
-                let files_before = acked_files.replace(in_service).filter(|before| *before != in_service);
-                if previous_save.layer == of.layer && previous_save.version < of.version {
-                    let replaced = std::mem::replace(&mut previous_save, *of);
-                    // A rollback only returns to what has been watched before.
-                    watched = files_before
-                        .filter(|_| !history.repeats_an_earlier(*of))
-                        .map(|files_before| Watched { of: *of, acked_at_ms: *at_ms, replaced, files_before });
+            Fact::Offered { of, is_fallback } => {
+                if !is_fallback {
+                    rolled_back.extend(history.rolled_back_values(*of));
+                }
+                for value in history.files(*of).values() {
+                    rolled_back.remove(value);
+                    gone.remove(value);
                 }
             }
-            Fact::Nacked { of, .. } => _ = unanswered.remove(of),
-            Fact::DiskFailed { .. } => unwritten.extend(&unanswered),
-            Fact::TookBack(_) => {
-                watched = None;
-                acked_files = None;
-            }
-            Fact::Started { .. } => offered.clone_from(&saved),
-            Fact::Crashed => {
-                banned.retain(|_, rollback| !unanswered.contains(rollback) && !unwritten.contains(rollback))
-            }
-            Fact::Reloaded { files, passed } => {
-                if let Some((name, value)) = files.iter().find(|(_, value)| banned.contains_key(value)) {
-                    return Err(format!("at {at_ms} ms, {name}={value} returned after {:?}", banned[value]));
-                }
-                let Some(watched) = &watched else { continue };
-                let rollback = offered[watched.of.layer];
-                let is_rollback = rollback.version > saved[rollback.layer].version
-                    && history.files(rollback) == history.files(watched.replaced)
-                    && files == watched.files_before;
-                if *passed && is_rollback && at_ms - watched.acked_at_ms < history.setup.health_for_ms {
-                    unanswered.insert(rollback);
-                    for (name, value) in history.files(watched.of) {
-                        if history.files(rollback).get(name) != Some(value) {
-                            banned.insert(*value, rollback);
-                        }
+            Fact::Holds { files } => {
+                for (name, value) in files.iter().filter(|(name, value)| directory.get(*name) != Some(value))
+                {
+                    if gone.contains(value)
+                        || (rolled_back.contains(value) && !is_covered(name, *value, directory))
+                    {
+                        return Err(format!("at {at_ms} ms, {name}={value} returned after its rollback"));
                     }
                 }
+                for (name, value) in directory.iter().filter(|(name, value)| files.get(*name) != Some(value))
+                {
+                    if rolled_back.contains(value) && !is_covered(name, *value, files) {
+                        gone.insert(*value);
+                    }
+                }
+                directory = files;
             }
             _ => {}
         }

@@ -1,7 +1,7 @@
 //! A model of the client library: one subscription for each layer, with what it gives the mirror and what it answers.
 
 use deltafan_agent::mirror::{ChannelAction, Failure, FailureKind, Input, LayerId, Mirror, Offer, Reply};
-use deltafan_client::{Manifest, Occasion, Received};
+use deltafan_client::{Manifest, Occasion, Received, RolledBack};
 
 use super::disk::{Space, reply_of};
 use super::script::Event;
@@ -16,6 +16,8 @@ const MOST_SKIPS: u32 = 3;
 pub(super) struct Subscription {
     is_connected: bool,
     has_status_changed: bool,
+    /// The version of the local copy when the agent subscribed.
+    began_at: u32,
     /// The newest version that the edge knows of.
     heard: u32,
     /// The newest version that has come whole.
@@ -40,7 +42,12 @@ impl World {
     pub(super) fn subscribe(&mut self) {
         for layer in 0..self.setup.layers {
             let applied = self.disk.copies[layer].version.unwrap_or(0);
-            self.subscriptions.push(Subscription { applied, downloaded: applied, ..Subscription::default() });
+            self.subscriptions.push(Subscription {
+                began_at: applied,
+                applied,
+                downloaded: applied,
+                ..Subscription::default()
+            });
             let delay_ms = self.random.u64(1..1_500);
             self.after(delay_ms, Event::Connect { layer });
         }
@@ -154,11 +161,22 @@ impl World {
             self.subscriptions[layer].offered = version;
         }
         self.note(Fact::Offered { of: LayerVersion { layer, version }, is_fallback });
-        Some(Input::Update(LayerId(layer), Offer { received, occasion, is_snapshot: false }))
+        let is_hidden = self.bug == Some(Bug::HideRollbacks);
+        let rolled_back = if is_hidden { RolledBack::default() } else { self.known_rolled_back(layer) };
+        Some(Input::Update(LayerId(layer), Offer { received, occasion, is_snapshot: false, rolled_back }))
+    }
+
+    fn known_rolled_back(&self, layer: usize) -> RolledBack {
+        let Subscription { began_at, heard, .. } = self.subscriptions[layer];
+        self.publisher.rolled_back(layer, began_at, heard)
     }
 
     /// Whether the newest version that the edge knows of takes back or replaces a change of `version`.
     fn passes_over(&mut self, layer: usize, version: u32) -> bool {
+        if self.known_rolled_back(layer).contains(version.into()) {
+            self.note(Fact::Skipped(LayerVersion { layer, version }));
+            return true;
+        }
         let subscription = &mut self.subscriptions[layer];
         let applied = self.publisher.files(layer, subscription.applied);
         let offered = self.publisher.files(layer, version);

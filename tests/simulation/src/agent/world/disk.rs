@@ -5,11 +5,18 @@ use std::collections::BTreeSet;
 use deltafan_agent::mirror::{Comparison, DiskAction, Failure, FailureKind, Reply, Stored, WatchStep};
 
 use super::publisher::Publisher;
-use super::{Crash, World};
+use super::{Bug, Crash, World};
 use crate::agent::facts::{Fact, Files};
 
 /// A name with the value that it is to have, or `None` for no file.
 type FileChange = (&'static str, Option<u32>);
+
+/// What exists of a switch from its stage to its commit.
+struct Journal {
+    old: Vec<FileChange>,
+    new: Vec<FileChange>,
+    final_flag: Option<String>,
+}
 
 /// A layer's local copy.
 #[derive(Clone, Default)]
@@ -22,8 +29,7 @@ pub(super) struct LocalCopy {
 #[derive(Default)]
 pub(super) struct Disk {
     pub(super) directory: Files,
-    /// What puts the directory back as it was before the switch. It exists from the stage to the commit.
-    journal: Option<Vec<FileChange>>,
+    journal: Option<Journal>,
     pub(super) flags: BTreeSet<String>,
     pub(super) copies: Vec<LocalCopy>,
     watch: Vec<WatchStep>,
@@ -94,7 +100,7 @@ impl World {
             }
             // Nobody else writes in this directory, and the copy for the check is not modelled.
             DiskAction::RefuseIfReplaced(_) | DiskAction::DropChecked => Ok(()),
-            DiskAction::Stage => self.stage(),
+            DiskAction::Stage { final_flag } => self.stage(final_flag),
             DiskAction::Switch => self.switch()?,
             DiskAction::Commit => self.write("commit", Space::NotNeeded).map(|()| self.disk.journal = None),
             DiskAction::Undo => self.write("undo", Space::NotNeeded).map(|()| self.undo_switch()),
@@ -119,7 +125,7 @@ impl World {
         Ok(())
     }
 
-    fn stage(&mut self) -> Result<(), Failure> {
+    fn stage(&mut self, final_flag: Option<String>) -> Result<(), Failure> {
         // As on a real disk, a stage that is still there is undone to make room for the new one.
         self.undo_switch();
         let duration_ms = self.random.u64(1..200);
@@ -127,7 +133,7 @@ impl World {
         self.write("stage", Space::Needed)?;
         let disk = &mut self.disk;
         let old = disk.difference.iter().map(|(name, _)| (*name, disk.directory.get(name).copied()));
-        disk.journal = Some(old.collect());
+        disk.journal = Some(Journal { old: old.collect(), new: disk.difference.clone(), final_flag });
         Ok(())
     }
 
@@ -154,8 +160,10 @@ impl World {
 
     pub(super) fn undo_switch(&mut self) {
         let Some(journal) = self.disk.journal.take() else { return };
-        self.note(Fact::Undid);
-        for change in journal {
+        let is_final = journal.final_flag.is_some_and(|flag| self.disk.flags.contains(&flag))
+            && self.bug != Some(Bug::UndoFinalSwitches);
+        self.note(if is_final { Fact::Finished } else { Fact::Undid });
+        for change in if is_final { journal.new } else { journal.old } {
             self.disk.change_file(change);
         }
         self.notice_directory();

@@ -28,6 +28,10 @@ const MOST_ACTIONS: u32 = 100_000;
 pub(crate) enum Bug {
     /// The mirror is never told that a version was withdrawn.
     HideWithdrawals,
+    /// The mirror is never told which versions were rolled back.
+    HideRollbacks,
+    /// The disk undoes a final switch like any other.
+    UndoFinalSwitches,
     /// The mirror is told that every run of `--health` has passed.
     HideIllness,
     /// A start does not undo the switch that a crash has cut short.

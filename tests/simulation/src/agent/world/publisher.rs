@@ -2,7 +2,7 @@
 
 use deltafan_agent::mirror::{LayerId, Stack};
 use deltafan_client::{Change, Manifest, Received};
-use deltafan_core::Signature;
+use deltafan_core::{RolledBack, Signature, VersionRange};
 
 use super::World;
 use super::script::Event;
@@ -29,6 +29,8 @@ const FLAWS: [Flaw; 5] =
 struct Published {
     files: Files,
     received: Received<Manifest>,
+    /// All that was rolled back up to this version.
+    rolled_back: RolledBack,
 }
 
 pub(super) struct Publisher {
@@ -56,6 +58,12 @@ impl Publisher {
         self.get(layer, version).map(|published| published.received.clone())
     }
 
+    /// What the updates from the version `from` to the version `to` say was rolled back.
+    pub(super) fn rolled_back(&self, layer: usize, from: u32, to: u32) -> RolledBack {
+        let published = self.get(layer, to);
+        published.map(|published| published.rolled_back.between(from.into(), to.into())).unwrap_or_default()
+    }
+
     /// Version 0 has no files.
     pub(super) fn files(&self, layer: usize, version: u32) -> &Files {
         const NONE: &Files = &Files::new();
@@ -74,10 +82,12 @@ impl Publisher {
         files.values().any(|value| self.flaws[*value as usize] == Some(flaw))
     }
 
-    /// The last version before `version` that has no flaw, which stands in for the last that the fleet accepted.
+    /// The last version before `version` that has no flaw and was not rolled back. It stands in for the last that the fleet accepted.
     pub(super) fn fallback_for(&self, layer: usize, version: u32) -> Option<u32> {
         let is_flawless = |files: &Files| files.values().all(|value| self.flaws[*value as usize].is_none());
-        (1..version).rev().find(|earlier| is_flawless(self.files(layer, *earlier)))
+        let rolled_back = self.rolled_back(layer, 0, self.newest(layer));
+        let mut standing = (1..version).rev().filter(|earlier| !rolled_back.contains((*earlier).into()));
+        standing.find(|earlier| is_flawless(self.files(layer, *earlier)))
     }
 
     fn new_value(&mut self, flaw: Option<Flaw>) -> u32 {
@@ -99,23 +109,26 @@ impl World {
                 files.insert(name, self.publisher.new_value(flaw));
             }
         }
-        self.publish(layer, files, Kind::Change);
+        self.publish(layer, files, None);
     }
 
-    /// Publishes the files of the version before the newest again.
+    /// Publishes the files of an earlier version again, most often those of the one before the newest.
     pub(super) fn publish_rollback(&mut self, layer: usize) {
-        let newest = self.publisher.newest(layer);
-        if newest > 1 {
-            self.publish(layer, self.publisher.files(layer, newest - 1).clone(), Kind::Rollback);
+        let steps = if self.random.bool() { 1 } else { self.random.u32(1..=3) };
+        let restored = self.publisher.newest(layer).saturating_sub(steps);
+        if restored > 0 {
+            // An operator may also publish the old files by hand, which is no rollback.
+            let restores = (self.random.u8(..5) > 0).then_some(restored);
+            self.publish(layer, self.publisher.files(layer, restored).clone(), restores);
         }
     }
 
     pub(super) fn publish_flawless(&mut self, layer: usize) {
         let files = NAMES[layer].into_iter().map(|name| (name, self.publisher.new_value(None))).collect();
-        self.publish(layer, files, Kind::Change);
+        self.publish(layer, files, None);
     }
 
-    fn publish(&mut self, layer: usize, files: Files, kind: Kind) {
+    fn publish(&mut self, layer: usize, files: Files, restores: Option<u32>) {
         let version = self.publisher.newest(layer) + 1;
         let put = |(name, value): (&&str, &u32)| {
             Change::put(name.parse().expect("the name is a key"), value.to_string())
@@ -128,15 +141,13 @@ impl World {
             deleted: false,
         };
         let of = LayerVersion { layer, version };
-        self.note(Fact::Published { of, files: files.clone(), is_rollback: kind == Kind::Rollback });
-        self.publisher.layers[layer].push(Published { files, received });
+        self.note(Fact::Published { of, files: files.clone(), restores });
+        let mut rolled_back = self.publisher.rolled_back(layer, 0, version - 1);
+        let undone = restores
+            .map(|restored| VersionRange { first: (restored + 1).into(), last: (version - 1).into() });
+        rolled_back.add(&undone.into_iter().collect());
+        self.publisher.layers[layer].push(Published { files, received, rolled_back });
         let delay_ms = if self.is_stormy() { self.random.u64(..100) } else { 0 };
         self.after(delay_ms, Event::Hear { layer });
     }
-}
-
-#[derive(PartialEq, Eq)]
-enum Kind {
-    Change,
-    Rollback,
 }

@@ -88,6 +88,7 @@ impl World {
 
     /// A service without `--reload` follows every change of the directory by itself.
     pub(super) fn notice_directory(&mut self) {
+        self.note(Fact::Holds { files: self.disk.directory.clone() });
         if !self.setup.has_reload {
             self.load_directory();
         }

@@ -41,6 +41,7 @@ fn signed_snapshot(name: &ChannelName, version: u32) -> Update {
         sig: KEY.sign(name, &position),
         deleted: false,
         empty_sig: None,
+        rolled_back: Default::default(),
         changes: content.snapshot().into(),
     }
 }

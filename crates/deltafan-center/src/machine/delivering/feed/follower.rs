@@ -151,6 +151,15 @@ impl Follower {
         }
     }
 
+    /// Frees the signatures of the offer that the relay has confirmed, if nobody else may need them.
+    pub(super) fn drop_signatures(&mut self) {
+        if let FollowerState::Holds(held) = &mut self.state
+            && let Some(held) = Arc::get_mut(held)
+        {
+            held.drop_signatures();
+        }
+    }
+
     /// Sends the channel to a relay that has not asked for it. A relay below a parent is told to ask that parent.
     pub(super) fn push(&mut self, source: &mut Source, context: &mut FeedContext) {
         if context.is_withheld && !self.is_below_a_parent() {

@@ -87,8 +87,14 @@ impl Feed {
         for follower in &mut self.followers {
             follower.advance(&mut self.source, context);
         }
-        if !self.followers.iter().any(Follower::is_being_served) {
-            self.source.transfers.clear();
+        if self.followers.iter().any(Follower::is_being_served) {
+            return;
+        }
+        self.source.transfers.clear();
+        // A fleet may have a channel for each device. Such a channel seldom gets a second relay to share signatures with.
+        if let [only] = &mut self.followers[..] {
+            self.source.forget_offer();
+            only.drop_signatures();
         }
     }
 

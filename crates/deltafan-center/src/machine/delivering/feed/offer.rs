@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use deltafan_core::{Admission, Changes, ChannelName, Manifest, SignedPosition, Version};
+use deltafan_core::{Admission, Changes, ChannelName, Manifest, RolledBack, SignedPosition, Version};
 use deltafan_link::feed::{self, Heads, Offer as _, Start};
 use deltafan_link::{Candidate, Transfer};
 
@@ -39,6 +39,7 @@ pub(super) struct Offer {
     public: bool,
     deleted: bool,
     erased_below: Version,
+    rolled_back: RolledBack,
     settings_at: u64,
     safeguards: Option<Bytes>,
     /// Whether the stable content equals that of two versions earlier, as it does after a rollback.
@@ -62,7 +63,7 @@ impl Base {
 
     /// A base whose content was rebuilt from history.
     pub(super) fn rebuilt(start: Start, content: Manifest) -> Self {
-        Self { start, edition: Arc::new(Edition { content, churn: 0 }), has_churn: false }
+        Self { start, edition: Arc::new(Edition { content, churn: 0, messages: 0 }), has_churn: false }
     }
 
     pub(super) fn start(&self) -> Start {
@@ -124,10 +125,19 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
+            rolled_back: history.rolled_back(),
             // On a public channel, zero means that the sender is of release 0.2.0 and cannot tell. So say at least 1.
             settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
             safeguards: Safeguards::sign(channel, record, signer),
             is_a_return,
+        }
+    }
+
+    /// Frees what only a transfer needs. The offer must never be sent again.
+    pub(super) fn drop_signatures(&mut self) {
+        self.safeguards = None;
+        if let Some(stable) = &mut self.stable {
+            stable.signed = SignedPosition::unsigned(stable.signed.position);
         }
     }
 
@@ -195,6 +205,7 @@ impl Offer {
             public: self.public,
             deleted: self.deleted,
             erased_below: self.erased_below,
+            rolled_back: self.rolled_back.clone(),
             settings_at: self.settings_at,
             safeguards: self.safeguards.clone(),
         };

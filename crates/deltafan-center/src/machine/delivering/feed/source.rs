@@ -25,16 +25,20 @@ impl Source {
 
     /// Makes the present offer, and every follower that holds it, out of date.
     pub(super) fn revise(&mut self) {
-        self.offer = None;
         self.revision = self.revision.wrapping_add(1);
+        self.forget_offer();
+    }
+
+    /// Lets go of the offer. It is made and signed again if a follower needs it.
+    pub(super) fn forget_offer(&mut self) {
+        self.offer = None;
         self.transfers.clear();
     }
 
     /// The newest offer, signed by the present keys.
     pub(super) fn offer(&mut self, context: &FeedContext) -> Arc<Offer> {
         if self.offer.as_ref().is_some_and(|offer| !offer.is_signed_by(context.signer)) {
-            self.offer = None;
-            self.transfers.clear();
+            self.forget_offer();
         }
         let make = || Arc::new(Offer::new(context.log, context.signer, self.revision));
         Arc::clone(self.offer.get_or_insert_with(make))

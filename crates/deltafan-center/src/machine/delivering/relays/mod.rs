@@ -57,7 +57,7 @@ pub(crate) struct Relays {
     quota: Quota,
     /// Relays whose rows must be written or deleted.
     unsaved: BTreeSet<RelayId>,
-    last_id: u64,
+    last_id: u32,
     /// Until when a center that has just started waits for its relays to return.
     expected_until: Option<Instant>,
     /// Present while the center waits, after a restore, for relays that its store has never heard of. It holds that
@@ -309,15 +309,16 @@ impl Relays {
     /// Adds the relay's row to the batch, or the row's deletion if the relay was forgotten.
     pub(crate) fn write(&self, id: RelayId, batch: &mut Batch) {
         match self.relays.get(&id) {
-            Some(relay) => batch.put(Table::Relays, "", rows::number_key(id.0), rows::encode(relay)),
-            None => batch.delete(Table::Relays, "", rows::number_key(id.0)),
+            Some(relay) => batch.put(Table::Relays, "", rows::number_key(id.0.into()), rows::encode(relay)),
+            None => batch.delete(Table::Relays, "", rows::number_key(id.0.into())),
         }
     }
 
     pub(crate) fn load(&mut self, row: &Row) -> Result<(), BadRow> {
         let relay: Relay = rows::decode(&row.value)?;
         self.waited_after = self.waited_after.max(relay.waited_after);
-        self.insert(RelayId(rows::key_number(&row.key)?), relay);
+        let id = u32::try_from(rows::key_number(&row.key)?).map_err(BadRow::damaged)?;
+        self.insert(RelayId(id), relay);
         Ok(())
     }
 

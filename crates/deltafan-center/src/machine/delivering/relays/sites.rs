@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// A relay's number in the ledger. The relay is forgotten only after every entry that names it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct RelayId(pub(super) u64);
+pub(crate) struct RelayId(pub(super) u32);
 
 /// A relay's name and region.
 #[derive(Debug, Clone)]

@@ -38,6 +38,18 @@ impl ExpiryChange {
         }
     }
 
+    /// How many messages the channel has after this change, if it had `before`.
+    pub(super) fn count_after(&self, before: usize) -> usize {
+        match self {
+            Self::Add { numbers, evicted, .. } => {
+                (before + numbers.clone().count()).saturating_sub(evicted.len())
+            }
+            Self::Remove(gone) => before.saturating_sub(gone.len()),
+            Self::Cancel(_) => before,
+            Self::Replace(all) => all.len(),
+        }
+    }
+
     pub(super) fn write(&self, scope: &str, batch: &mut Batch) {
         let put = |batch: &mut Batch, expiry: Expiry| {
             batch.put(Table::Expiries, scope, rows::number_key(expiry.number), rows::encode(&expiry.at));
@@ -105,6 +117,10 @@ impl Expiries {
                 self.by_time.remove(&Expiry { at, number });
             }
         }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.by_number.len()
     }
 
     pub(super) fn soonest_first(&self) -> impl Iterator<Item = Expiry> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use deltafan_api::Cause;
-use deltafan_core::{Digest, Position, ValueHash, Version, is_default};
+use deltafan_core::{Digest, Position, RolledBack, ValueHash, Version, VersionRange, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprints::write_fingerprints;
@@ -159,6 +159,11 @@ impl History {
 
     pub(crate) fn is_rolled_back(&self, version: Version) -> bool {
         self.undone_with(version).is_some()
+    }
+
+    /// What relays and edges are told of the rollbacks.
+    pub(crate) fn rolled_back(&self) -> RolledBack {
+        self.undone.iter().map(|undone| VersionRange { first: undone.first, last: undone.last }).collect()
     }
 
     pub(super) fn undone(&self) -> &[UndoneVersions] {

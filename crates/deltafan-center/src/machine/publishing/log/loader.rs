@@ -99,6 +99,7 @@ impl LogLoader {
             }
             _ => Ok(self.logs.into_values().map(|mut log| {
                 log.committed.finish_reading(&log.expiries);
+                Arc::make_mut(&mut log.committed.head.newest).messages = log.expiries.len();
                 *log
             })),
         }
@@ -142,7 +143,7 @@ impl LogLoader {
             && let Some(log) = self.logs.get_mut(scope.as_str())
         {
             log.committed.head.newest =
-                Arc::new(Edition { content: Manifest::from_changes(changes), churn: 0 });
+                Arc::new(Edition { content: Manifest::from_changes(changes), churn: 0, messages: 0 });
         }
     }
 
@@ -184,8 +185,9 @@ impl LogLoader {
         let stable = rewind.content(found).map_err(damaged)?;
         if let Some(head) = self.logs.get_mut(name).map(|log| &mut log.committed.head) {
             let content = head.newest.content.clone();
-            head.newest = Arc::new(Edition { churn: stable.diff(&content).len() as u64, content });
-            head.before_rollout = Some(Arc::new(Edition { content: stable, churn: 0 }));
+            head.newest =
+                Arc::new(Edition { churn: stable.diff(&content).len() as u64, content, messages: 0 });
+            head.before_rollout = Some(Arc::new(Edition { content: stable, churn: 0, messages: 0 }));
         }
         Ok(())
     }

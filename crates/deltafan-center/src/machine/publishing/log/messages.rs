@@ -1,5 +1,6 @@
 //! Message channels: numbering what is sent, and deleting what has expired, is cancelled or must make room.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +9,11 @@ use bytes::Bytes;
 use deltafan_api::{
     BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal, Timestamp,
 };
-use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, expiry_key, is_cancelled, message_key};
-use deltafan_core::{Change, Manifest, Value, Version};
+use deltafan_core::cursor::{
+    LAST_KEY, SKIPPED_KEY, cancelled_key, expiry_key, is_cancelled, message_key, set_expiries,
+    sharing_expiry_key,
+};
+use deltafan_core::{Change, Key, Manifest, Value, Version};
 
 use super::bookmarks;
 use super::expiries::ExpiryChange;
@@ -29,8 +33,8 @@ const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 pub(super) const EXPIRED_AT_ONCE: usize = 2048;
 /// A full channel drops one in this many of its messages at once, which costs little more than dropping one.
 const EVICTED_FRACTION: usize = 128;
-/// A message has a key for its body, or for its cancellation, and one for its expiry.
-const KEYS_PER_MESSAGE: usize = 2;
+/// A message has a key for its body, or for its cancellation. It may be the last to need the key with its expiry.
+const MOST_KEYS_PER_MESSAGE: usize = 2;
 /// A message channel's fingerprints reach back this many versions, so that its store does not grow for good.
 const FINGERPRINTED_VERSIONS: u64 = 100_000;
 
@@ -103,13 +107,15 @@ pub(crate) fn send(
         let content = proposal.base().apply(changes.iter().cloned());
         return Ok(proposal.with_changes(content, changes).with_bookmarks(moved).ready());
     }
-    // The expiry is part of the signed content, so that an edge which is cut off from the center still knows it.
     for (number, body) in numbers.clone().zip(bodies) {
         changes.push(Change::put(message_key(number), body).into_general());
-        changes.push(Change::put(expiry_key(number), expires_at.0.to_string()).into_general());
     }
+    // The expiry is part of the signed content, so that an edge which is cut off from the center still knows it.
+    let expiries = set_expiries(proposal.base(), numbers.clone(), expires_at.0);
+    changes.extend(expiries.into_iter().map(Change::into_general));
     let evicted = evict(latest, count, changes.iter().map(Change::memory_bytes).sum());
-    changes.extend(evicted.iter().flat_map(|number| removals(proposal.base(), *number)));
+    let still_needed = expiry_key(first);
+    changes.extend(removals(proposal.base(), &evicted).into_iter().filter(|it| it.key != still_needed));
     proposal.expiries = Some(ExpiryChange::Add { numbers, expires_at, evicted });
     let is_light = is_light(proposal.base(), &changes);
     let settings = latest.settings.clone();
@@ -122,7 +128,7 @@ pub(crate) fn send(
 }
 
 fn most_messages(settings: &Settings) -> usize {
-    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1) / KEYS_PER_MESSAGE)
+    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1) / MOST_KEYS_PER_MESSAGE)
 }
 
 /// The oldest messages that must go to make room for `count` new ones, which have `size_bytes` together.
@@ -130,42 +136,51 @@ fn evict(latest: &Latest, count: usize, size_bytes: usize) -> Vec<u64> {
     let content = &latest.state.newest.content;
     let most_messages = most_messages(latest.settings);
     let most_bytes = latest.settings.max_channel_bytes.min(latest.settings.max_channel_memory_bytes);
-    let other_keys = [LAST_KEY, SKIPPED_KEY].into_iter().filter(|key| content.get(key).is_some()).count();
-    let messages = (content.len() - other_keys).div_ceil(KEYS_PER_MESSAGE) + count;
+    let messages = latest.state.newest.messages + count;
     let bytes = content.memory_bytes() + size_bytes;
     if (messages <= most_messages && bytes <= most_bytes) || size_bytes > most_bytes {
         return Vec::new();
     }
     let spare = |limit: usize| limit - limit / EVICTED_FRACTION;
     let surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
-    let mut surplus_keys = surplus_messages * KEYS_PER_MESSAGE;
     let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
 
     let durable = &latest.committed.head.record;
     let staged = durable.last_message.max(durable.floor.get()) + 1..=latest.state.record.last_message;
     let mut evicted = Vec::new();
     for number in latest.expiries.oldest_first().chain(staged) {
-        if surplus_keys == 0 && surplus_bytes == 0 {
+        if evicted.len() >= surplus_messages && surplus_bytes == 0 {
             break;
         }
-        let removals = removals(content, number);
-        for removal in &removals {
-            let value_bytes = content.get(removal.key.as_str()).map_or(0, Value::len) as usize;
-            surplus_keys = surplus_keys.saturating_sub(1);
-            surplus_bytes = surplus_bytes.saturating_sub(removal.memory_bytes() + value_bytes);
-        }
-        if !removals.is_empty() {
+        if let Some((key, value)) = stored_as(content, number) {
+            surplus_bytes = surplus_bytes.saturating_sub(key.as_str().len() + value.len() as usize);
             evicted.push(number);
         }
     }
     evicted
 }
 
-/// The changes that delete all that `content` has of a message.
-pub(super) fn removals(content: &Manifest, number: u64) -> Vec<Change<Value>> {
-    let keys = [message_key(number), cancelled_key(number), expiry_key(number)];
-    let present = keys.into_iter().filter(|key| content.get(key.as_str()).is_some());
-    present.map(|key| Change { key, value: None }).collect()
+/// The key and value of a message's body, or of its cancellation.
+fn stored_as(content: &Manifest, number: u64) -> Option<(Key, &Value)> {
+    let find = |key: Key| content.get(key.as_str()).map(|value| (key, value));
+    find(message_key(number)).or_else(|| find(cancelled_key(number)))
+}
+
+/// The changes that delete these messages from `content`, and each key of expiries that no other message needs.
+pub(super) fn removals(content: &Manifest, numbers: &[u64]) -> Vec<Change<Value>> {
+    let gone: BTreeSet<u64> = numbers.iter().copied().collect();
+    let mut keys: Vec<Key> =
+        gone.iter().filter_map(|number| stored_as(content, *number)).map(|(key, _)| key).collect();
+    let mut groups: Vec<_> = gone.iter().map(|number| sharing_expiry_key(*number)).collect();
+    groups.dedup();
+    for mut group in groups {
+        let key = expiry_key(*group.start());
+        let is_needed = group.any(|number| !gone.contains(&number) && stored_as(content, number).is_some());
+        if !is_needed && content.get(key.as_str()).is_some() {
+            keys.push(key);
+        }
+    }
+    keys.into_iter().map(|key| Change { key, value: None }).collect()
 }
 
 pub(crate) fn cancel(latest: &Latest, author: String, number: u64) -> Result<Drafting, Refusal> {
@@ -191,7 +206,7 @@ pub(super) fn expire(latest: &Latest) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(latest, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
     let due = latest.expiries.soonest_first().take_while(|expiry| expiry.at <= latest.now);
     let gone: Vec<_> = due.take(EXPIRED_AT_ONCE).map(|expiry| expiry.number).collect();
-    let changes = gone.iter().flat_map(|number| removals(proposal.base(), *number)).collect();
+    let changes = removals(proposal.base(), &gone);
     proposal.expiries = Some(ExpiryChange::Remove(gone));
     Ok(draft(proposal, changes))
 }

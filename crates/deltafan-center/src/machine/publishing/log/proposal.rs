@@ -280,7 +280,9 @@ impl Proposal {
             Cause::Recovery => Reply::new(Recovered { channels: vec![published], refused: Vec::new() }),
             _ => Reply::new(published),
         };
-        let edition = Edition { content, churn: base.churn + changes };
+        let messages =
+            self.expiries.as_ref().map_or(base.messages, |change| change.count_after(base.messages));
+        let edition = Edition { content, churn: base.churn + changes, messages };
         let edit = Edit {
             record: Some(Record { position, ..self.record }),
             version: Some(NewVersion { summary: Summary::of(version, &row), edition }),

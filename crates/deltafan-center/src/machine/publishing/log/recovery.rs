@@ -117,7 +117,7 @@ pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
     let now = proposal.published_at;
     let has_expired = |number: &u64| expiry_ms(stable, *number).is_some_and(|at| WallMs(at) <= now);
     let gone: Vec<_> = stable.iter().filter_map(|(key, _)| message_number(key)).filter(has_expired).collect();
-    let removed = gone.iter().flat_map(|number| removals(stable, *number));
+    let removed = removals(stable, &gone).into_iter();
     let content = stable.apply(removed.chain([set_last(proposal.record.last_message)]));
     proposal.expiries = (!gone.is_empty()).then_some(ExpiryChange::Remove(gone));
     proposal.with_content(content)
@@ -140,13 +140,15 @@ pub(crate) fn keep_fleet(mut proposal: Proposal, fleet: FleetContent, now: WallM
     let mut expiries = Vec::new();
     if fleet_last.is_some() {
         changes.push(set_last(record.last_message));
+        let mut gone = Vec::new();
         for number in content.iter().filter_map(|(key, _)| message_number(key)) {
             // A message that does not say when it expires goes too, since any time given to it might be too long.
             match expiry_ms(&content, number).map(WallMs).filter(|at| *at > now) {
                 Some(at) => expiries.push(Expiry { at, number }),
-                None => changes.extend(removals(&content, number)),
+                None => gone.push(number),
             }
         }
+        changes.extend(removals(&content, &gone));
     }
     proposal.expiries = Some(ExpiryChange::Replace(Box::new(expiries.into_iter().collect())));
     Ok(proposal.with_content(content.apply(changes)))

@@ -244,11 +244,13 @@ impl Record {
 }
 
 /// One version's content.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Edition {
     pub(crate) content: Manifest,
     /// How many key changes all versions so far have made. Two editions differ in no more keys than their churns do.
     pub(crate) churn: u64,
+    /// How many messages it has, cancelled ones included.
+    pub(crate) messages: usize,
 }
 
 impl Drop for Edition {

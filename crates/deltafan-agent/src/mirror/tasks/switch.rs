@@ -1,0 +1,38 @@
+//! Renaming the staged files into the directory.
+
+use super::{Next, Task};
+use crate::mirror::actions::{DiskAction, Failure};
+use crate::mirror::context::Context;
+
+/// Makes the switch that has been staged. With a `final_flag`, nothing undoes the switch once it has succeeded, not even
+/// a crash. After a failure, the caller must undo it.
+pub(super) struct Switch {
+    final_flag: Option<String>,
+    has_begun: bool,
+}
+
+impl Switch {
+    pub(super) fn new(final_flag: Option<String>) -> Self {
+        Self { final_flag, has_begun: false }
+    }
+}
+
+impl Task for Switch {
+    fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
+        if !self.has_begun {
+            result?;
+            self.has_begun = true;
+            context.actions.require(self.final_flag.clone().map(DiskAction::RaiseFlag));
+            context.actions.require([DiskAction::Switch]);
+            return Ok(Next::Continue);
+        }
+        if let Some(flag) = self.final_flag.take() {
+            match result {
+                Ok(()) => context.actions.attempt(context.flags.forget_undone_before(&flag)),
+                // These files may never go in, and half of them must not stay for that reason.
+                Err(_) => context.actions.attempt([DiskAction::LowerFlag(flag)]),
+            }
+        }
+        result.map(|()| Next::Done)
+    }
+}
