@@ -198,6 +198,32 @@ async fn no_version_that_a_rollback_undid_returns_while_the_service_stays_unwell
 }
 
 #[tokio::test]
+async fn rolled_back_version_does_not_return_to_an_agent_that_missed_the_rollback_and_is_killed_in_the_next_reload()
+ {
+    let reload = format!("{RELOAD}; if rm armed 2>/dev/null; then kill -9 $PPID; fi");
+    let (mut fleet, mut agent) = fleet_with_agent(&["--reload", &reload]).await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "mistake").await).await;
+    agent.kill();
+    fleet.cli(&["rollback", "conf"]).await.ok();
+    let version = fleet.put("conf", "a", "later").await;
+    // The relay's cache must keep what was rolled back too.
+    fleet.relay_api(0).get_until("/v1/channels/conf/updates", json!({"version": version})).await;
+    fleet.relays[0].terminate().await;
+    fleet.center.kill();
+    fleet.relays[0].restart().await;
+
+    fleet.file("armed", "");
+    agent.respawn();
+    agent.exit().await;
+    fleet.relays[0].kill();
+    let loads = lines(&fleet, "loaded").len();
+    agent.respawn();
+    agent.logs("not connected").await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "later"}));
+    assert_eq!(lines(&fleet, "loaded")[loads - 1..], ["later", "later"]);
+}
+
+#[tokio::test]
 async fn files_of_a_rollback_that_waits_for_the_service_outlast_a_restart() {
     let reload = format!("{RELOAD}; if rm armed 2>/dev/null; then touch ill; fi");
     let flags = ["--health", HEALTH, "--health-interval", "200ms", "--health-for", "10m"];

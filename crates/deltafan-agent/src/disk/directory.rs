@@ -34,7 +34,7 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    /// Takes a directory that is missing, empty or already the agent's, and undoes a switch that a crash has cut short.
+    /// Takes a directory that is missing, empty or already the agent's, and ends a switch that a crash has cut short.
     pub(crate) fn take(path: &Path, permissions: Permissions) -> anyhow::Result<Self> {
         let path = std::path::absolute(path)?;
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
@@ -79,7 +79,7 @@ impl Directory {
             has_content: false.into(),
             is_outdated: true.into(),
         };
-        directory.undo()?;
+        directory.switch().recover()?;
         for name in directory.state.names()?.iter().filter(|name| name.starts_with(RETIRED_PREFIX)) {
             if let Err(error) = directory.state.remove(name) {
                 tracing::warn!("cannot remove an old tree in {}: {error}", directory.state.path().display());
@@ -155,7 +155,7 @@ impl Directory {
     }
 
     /// Writes the files that differ beside the directory, and gives their paths. Follow it with [`Self::switch_to`], or
-    /// with [`Self::commit`] to drop them. Once `final_flag` is raised, the switch is finished and never undone.
+    /// with [`Self::commit`] to drop them. Once `final_flag` is raised, a start after a crash finishes the switch.
     pub(crate) fn stage(
         &self,
         files: &Files,

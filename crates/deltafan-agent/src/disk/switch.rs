@@ -6,7 +6,7 @@
 //! | --- | --- |
 //! | `new/N`, `old/N` | What path number N is to become, and a link to what it was. Where one is missing, there is no file. |
 //! | `journal` | Its format, and then the paths, each ended by a zero byte. While it exists, the switch can be undone. |
-//! | `final` | A symbolic link to a flag beside the stage. While that flag exists, an undo finishes the switch instead. |
+//! | `final` | A symbolic link to a flag beside the stage. While that flag exists, the switch is finished after a crash. |
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -164,9 +164,17 @@ impl Switch<'_> {
         self.turn_to(Side::New, paths)
     }
 
-    /// Puts back what was there before the last switch, unless that was committed. A final switch is finished instead.
-    /// Neither needs space for the files.
+    /// Puts back what was there before the last switch, unless that was committed. It needs no space for the files.
     pub(super) fn undo(self) -> anyhow::Result<()> {
+        self.end_on(Side::Old)
+    }
+
+    /// Ends a switch that a crash has cut short.
+    pub(super) fn recover(self) -> anyhow::Result<()> {
+        self.end_on(if self.is_final() { Side::New } else { Side::Old })
+    }
+
+    fn end_on(self, side: Side) -> anyhow::Result<()> {
         let journal = match fs::read(self.journal()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return self.commit(),
             read => read.with_context(|| format!("cannot read {}", self.journal().display()))?,
@@ -178,7 +186,7 @@ impl Switch<'_> {
             self.journal().display()
         );
         let paths: Vec<PathBuf> = parts.map(|part| OsStr::from_bytes(part).into()).collect();
-        self.turn_to(if self.is_final() { Side::New } else { Side::Old }, &paths)?;
+        self.turn_to(side, &paths)?;
         self.commit()
     }
 
@@ -504,7 +512,7 @@ mod tests {
                 if !stays_raised {
                     fs::remove_file(flag).unwrap();
                 }
-                bench.switch().undo().unwrap();
+                bench.switch().recover().unwrap();
                 let expected = if stays_raised { &after } else { &before };
                 prop_assert!(bench.holds(expected, Reading::Everything));
                 prop_assert!(!bench.stage.exists());

@@ -38,14 +38,15 @@ pub enum DiskAction {
     VerifyEveryByte(Stack),
     /// Write the files that differ beside the directory. [`Self::Commit`] or [`Self::Undo`] must follow.
     Stage {
-        /// While this flag is raised, the switch is *final*: an undo finishes it, and puts no file back.
+        /// While this flag is raised, the switch is *final*: a start after a crash finishes it, and does not undo it.
         final_flag: Option<String>,
     },
     /// Rename the staged files into the directory. After a failure, only some of them may be there.
     Switch,
     /// Keep the directory as it is, and drop the stage.
     Commit,
-    /// Put back the files that the switch has replaced, and drop the stage. A start after a crash does this too.
+    /// Put back the files that the switch has replaced, and drop the stage. A start after a crash does this too, unless the
+    /// switch was final.
     Undo,
     /// Remove the copy that `--check` runs on, which may hold erased values or take up space that is needed.
     DropChecked,

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use deltafan_client::{Manifest, Occasion, Received};
+use deltafan_client::{Manifest, Occasion, Received, Version};
 use tracing::{info, warn};
 
 use super::Stored;
 use super::actions::{Action, ChannelAction, Command, Comparison, DiskAction, Reply};
 use super::disk_retry::DiskRetry;
 use super::flags::Flags;
+use super::in_place::InPlace;
 use super::interrupted_reloads::StackName;
 use super::layers::{Layers, Retry};
 use super::queue::ActionQueue;
@@ -35,6 +36,7 @@ pub(super) struct Context {
     pub(super) last_tried: Option<StackName>,
     /// What the last [`DiskAction::Compare`] found.
     pub(super) comparison: Comparison,
+    pub(super) in_place: InPlace,
     /// Something has happened since the mirror last looked for updates to try.
     pub(super) should_choose: bool,
     /// The directory holds something other than the applied versions.
@@ -61,6 +63,7 @@ impl Context {
             repair_retry: DiskRetry::default(),
             unfinished_switch: None,
             comparison: Comparison::default(),
+            in_place: InPlace::default(),
             should_choose: false,
             is_outdated: true,
             has_content: false,
@@ -72,6 +75,9 @@ impl Context {
 
     /// Brings the state up to date with an action that has ended.
     pub(super) fn record(&mut self, action: Action, reply: &Reply) {
+        if let Action::Disk(action) = &action {
+            self.in_place.record(action, reply);
+        }
         match (action, reply) {
             (_, Reply::Compared(comparison)) => self.comparison = *comparison,
             (Action::Disk(DiskAction::Commit | DiskAction::Undo), Reply::Done) => {
@@ -84,6 +90,9 @@ impl Context {
             (Action::Disk(DiskAction::RaiseFlag(flag)), Reply::Done) => self.flags.note_raised(flag),
             (Action::Disk(DiskAction::LowerFlag(flag)), Reply::Done) => self.flags.note_lowered(&flag),
             (Action::Channel(id, ChannelAction::Ack(received)), Reply::Done) => self.record_ack(id, received),
+            (Action::Channel(id, ChannelAction::TakeBack { restored, .. }), Reply::Done) => {
+                self.layers[id].saved = restored.map_or(Version::ZERO, |received| received.version);
+            }
             (Action::Channel(id, ChannelAction::SkipIfWithdrawn), Reply::Failed(_)) => self.record_skip(id),
             _ => {}
         }
@@ -92,6 +101,7 @@ impl Context {
     fn record_ack(&mut self, id: LayerId, received: Received<Manifest>) {
         let layer = &mut self.layers[id];
         layer.span.in_scope(|| info!(version = %received.version, "applied"));
+        layer.saved = received.version;
         layer.applied = Some(received);
         layer.owes_ack = false;
         layer.forget_offers();
@@ -109,10 +119,17 @@ impl Context {
         self.actions.require(self.unfinished_switch.clone());
     }
 
-    /// Whether the service is known to run the applied versions, which is what a repeated ack says. It may not after a
-    /// failed reload, after a crash between the acks of two layers, or while the files of a rollback wait for their ack.
-    pub(super) fn are_applied_in_service(&self) -> bool {
-        !self.is_outdated && !self.flags.is_unsettled() && self.flags.is_held(&self.layers.applied())
+    /// Whether the applied versions are what was last committed to the directory, so that they may be restored without a check.
+    pub(super) fn holds_applied(&self) -> bool {
+        self.flags.is_held(&self.layers.applied()) && self.undone_layers().is_empty()
+    }
+
+    /// Whether the layer owes an ack, and the service is known to run its applied version. It may not after a failed
+    /// reload, after a crash between the acks of two layers, or while the files of a rollback wait for their ack.
+    pub(super) fn is_ack_due(&self, id: LayerId) -> bool {
+        let is_in_place =
+            || self.holds_applied() || self.in_place.version(id) == Some(self.layers.applied().version(id));
+        self.layers[id].owes_ack && !self.is_outdated && !self.flags.is_unsettled() && is_in_place()
     }
 
     /// Whether the directory holds only files that the service has never accepted. Reloading those would mend nothing.
@@ -125,31 +142,6 @@ impl Context {
         if self.settings.health.is_some() {
             self.actions.require([Action::Run(Command::Health, stack)]);
         }
-    }
-
-    /// Keeps the watch from going back from `present` to a version that was rolled back. Gives whether that is news.
-    pub(super) fn bar_rolled_back_steps(&mut self, present: &Stack) -> bool {
-        self.watch.bar_steps(|earlier| !self.layers.rolled_back_in(earlier, present).is_empty())
-    }
-
-    /// The flag that makes a switch to `new` final, if the files that it replaces may have been rolled back.
-    pub(super) fn final_flag_for(&self, new: &Stack) -> Option<String> {
-        let applied = self.layers.applied();
-        let mut undone = self.layers.rolled_back_in(&applied, new);
-        undone.extend(self.flags.undone_layers(&applied));
-        undone.sort_unstable();
-        undone.dedup();
-        // Files that were never acked may be those of any later version.
-        let has_applied_files = !self.is_outdated && self.flags.is_held(&applied);
-        let has_unacked_files = !has_applied_files && !self.comparison.is_directory_empty;
-        let mut moved = applied.differing_from(new);
-        moved.retain(|id| {
-            let may_have_later = self.layers[*id].rolled_back.has_any_after(applied.version(*id));
-            undone.contains(id) || (has_unacked_files && may_have_later)
-        });
-        let flag = self.flags.undone_flag(&moved, new, &undone, &applied);
-        // With the flag raised, the directory has these layers' new files already.
-        (!moved.is_empty() && !self.flags.is_raised(&flag)).then_some(flag)
     }
 
     /// Stores what is being watched now. After a failure the disk has more steps than are needed, which only makes a
@@ -202,7 +194,7 @@ impl Context {
     /// Sends the acks and reopens the offers that have waited for the service. Call it just after `--health` has passed.
     pub(super) fn release_what_waited(&mut self) {
         for id in self.layers.ids() {
-            let is_ack_due = self.layers[id].owes_ack && self.are_applied_in_service();
+            let is_ack_due = self.is_ack_due(id);
             let layer = &mut self.layers[id];
             if is_ack_due {
                 layer.owes_ack = false;

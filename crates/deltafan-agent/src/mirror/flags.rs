@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use deltafan_core::{ValueHash, Version};
+use deltafan_core::{ChannelName, ValueHash, Version};
 
 use super::actions::DiskAction;
 use super::settings::Settings;
@@ -18,10 +18,10 @@ const UNSETTLED_FIRST: &str = "unsettled-first";
 /// Followed by the fingerprint of the stack that the directory holds. The layers' local copies are saved one by one, and
 /// their channels may change, so the copies alone could make up a stack that was never checked.
 const MERGED_PREFIX: &str = "merged.";
-/// The directory has left files behind that were rolled back, and its new files are not acked yet. The prefix is followed
-/// by a hash of the new versions, and then by each applied version that must not be restored.
+/// A final switch has replaced files that were rolled back, and its own are not acked yet. The prefix is followed by a
+/// serial number, and then by `.channel-version` for each local copy that must not be restored.
 const UNDONE_PREFIX: &str = "undone.";
-/// The hashes in that flag are cut to this length, so that a name for eight layers fits in 255 bytes.
+/// The hash of a channel's name is cut to this length, so that a name for eight layers fits in 255 bytes.
 const SHORT_HASH_DIGITS: usize = 8;
 
 pub(super) struct Flags {
@@ -35,7 +35,7 @@ impl Flags {
     pub(super) fn new(settings: &Settings, raised: Vec<String>) -> Self {
         Self {
             raised: raised.into_iter().collect(),
-            channel_hashes: settings.channels.iter().map(|channel| short_hash(channel.as_str())).collect(),
+            channel_hashes: settings.channels.iter().map(|channel| short_hash(channel)).collect(),
             has_overlays: settings.has_overlays,
         }
     }
@@ -101,28 +101,21 @@ impl Flags {
     /// The layers whose versions in `stack` were rolled back, and have left the directory.
     pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<LayerId> {
         let mut layers: Vec<_> = stack.ids().collect();
-        layers.retain(|layer| {
-            self.starting_with(UNDONE_PREFIX)
-                .any(|flag| self.undone_version(flag, *layer) == Some(stack.version(*layer)))
-        });
+        layers.retain(|layer| self.is_undone(*layer, stack.version(*layer)));
         layers
     }
 
-    /// The flag that says that the directory has the `moved` layers of `new`, and that the `undone` layers of `applied`
-    /// must not be restored.
-    pub(super) fn undone_flag(
-        &self,
-        moved: &[LayerId],
-        new: &Stack,
-        undone: &[LayerId],
-        applied: &Stack,
-    ) -> String {
-        let spell = |layers: &[LayerId], stack: &Stack| {
-            let part =
-                |layer: &LayerId| format!(".{}-{}", self.channel_hashes[layer.0], stack.version(*layer));
-            layers.iter().map(part).collect::<String>()
-        };
-        format!("{UNDONE_PREFIX}{}{}", short_hash(&spell(moved, new)), spell(undone, applied))
+    pub(super) fn is_undone(&self, layer: LayerId, version: Version) -> bool {
+        self.starting_with(UNDONE_PREFIX).any(|flag| self.undone_version(flag, layer) == Some(version))
+    }
+
+    /// A flag that is not raised yet, and says that these versions must not be restored.
+    pub(super) fn new_undone_flag(&self, undone: impl Iterator<Item = (LayerId, Version)>) -> String {
+        let serial_of = |suffix: &str| suffix.split('.').next()?.parse::<u64>().ok();
+        let last_serial = self.suffixes_of(UNDONE_PREFIX).filter_map(serial_of).max().unwrap_or(0);
+        let parts: String =
+            undone.map(|(layer, version)| format!(".{}-{version}", self.channel_hashes[layer.0])).collect();
+        format!("{UNDONE_PREFIX}{}{parts}", last_serial.saturating_add(1))
     }
 
     /// Lowers the earlier flags that bar the same applied versions as `newest`, so that they do not pile up.
@@ -157,8 +150,8 @@ fn undone_parts(flag: &str) -> impl Iterator<Item = &str> {
     flag.split('.').filter(|part| part.contains('-'))
 }
 
-fn short_hash(text: &str) -> String {
-    ValueHash::of(text).to_string()[..SHORT_HASH_DIGITS].to_owned()
+fn short_hash(channel: &ChannelName) -> String {
+    ValueHash::of(channel.as_str()).to_string()[..SHORT_HASH_DIGITS].to_owned()
 }
 
 fn lower<'a>(flags: impl Iterator<Item = &'a String>) -> Vec<DiskAction> {

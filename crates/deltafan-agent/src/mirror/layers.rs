@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use deltafan_client::{ChannelName, Manifest, Occasion, Received, RolledBack};
+use deltafan_client::{ChannelName, Manifest, Occasion, Received, RolledBack, Version};
 use tracing::{Span, info_span};
 
 use super::stack::{LayerId, Stack};
@@ -36,6 +36,8 @@ pub(super) struct Layer {
     pub(super) span: Span,
     /// The version that was last acked, and not taken back.
     pub(super) applied: Option<Received<Manifest>>,
+    /// The version in the local copy, or 0. It is the applied one, unless taking an ack back could not be saved.
+    pub(super) saved: Version,
     /// The newest offer, until it is answered.
     pub(super) pending: Option<Offer>,
     /// The offer that was last rejected, until another is answered.
@@ -90,6 +92,7 @@ impl Layers {
         let layer = |(id, channel): (LayerId, &ChannelName)| Layer {
             span: if id == LayerId::BASE { Span::none() } else { info_span!("overlay", name = %channel) },
             applied: applied.get(id).cloned(),
+            saved: applied.version(id),
             pending: None,
             rejected: None,
             retry: Retry::Never,

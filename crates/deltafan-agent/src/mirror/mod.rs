@@ -13,6 +13,7 @@
 //! | `tasks/` | The procedures, such as installing a version or going back from one. Start with `install.rs`. |
 //! | `context.rs` | The state that tasks work on, which is made of the parts below. |
 //! | `layers.rs`, `stack.rs` | What each channel has applied, and what it offers. |
+//! | `in_place.rs`, `rollbacks.rs` | What the directory holds, and how rolled-back versions are kept out of it. |
 //! | `flags.rs`, `interrupted_reloads.rs` | What the agent notes on disk, so that it can recover from a crash. |
 //! | `watch.rs`, `probation.rs`, `streak.rs`, `way_back.rs` | How `--health` watches a version after its ack. |
 //! | `blame.rs` | The order in which to try the updates of several channels. |
@@ -24,10 +25,12 @@ mod blame;
 mod context;
 mod disk_retry;
 mod flags;
+mod in_place;
 mod interrupted_reloads;
 mod layers;
 mod probation;
 mod queue;
+mod rollbacks;
 mod settings;
 mod stack;
 mod streak;
@@ -249,7 +252,7 @@ impl Mirror {
         let Context { watch, layers, .. } = &self.context;
         let is_needed = watch.is_running()
             || layers.iter().any(|layer| layer.retry == Retry::WhenWell)
-            || (layers.iter().any(|layer| layer.owes_ack) && self.context.are_applied_in_service());
+            || layers.ids().any(|id| self.context.is_ack_due(id));
         watch.next_run_at().filter(|_| is_needed)
     }
 

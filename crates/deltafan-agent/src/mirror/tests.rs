@@ -77,6 +77,8 @@ struct Bench {
     dies_in: Option<&'static str>,
     /// Every action since the last input.
     log: Vec<String>,
+    /// The reason of the last nack.
+    last_reason: String,
 }
 
 impl Bench {
@@ -119,6 +121,7 @@ impl Bench {
             failing: Vec::new(),
             dies_in: None,
             log: Vec::new(),
+            last_reason: String::new(),
         };
         bench.give([]);
         bench
@@ -159,13 +162,9 @@ impl Bench {
         self.now = self.now.max(until);
     }
 
-    fn undo(&mut self) {
+    fn restart(&mut self) {
         let is_final = self.final_flag.as_ref().is_some_and(|flag| self.flags.contains(flag));
         self.directory = self.before_switch.take().filter(|_| !is_final).unwrap_or(self.directory);
-    }
-
-    fn restart(&mut self) {
-        self.undo();
         self.stored.flags = self.flags.iter().cloned().collect();
         self.mirror = Mirror::new(self.settings.clone(), self.stored.clone(), self.now);
         self.give([]);
@@ -200,7 +199,9 @@ impl Bench {
                 self.before_switch = Some(std::mem::replace(&mut self.directory, self.compared));
             }
             Action::Disk(DiskAction::Commit) => self.before_switch = None,
-            Action::Disk(DiskAction::Undo) => self.undo(),
+            Action::Disk(DiskAction::Undo) => {
+                self.directory = self.before_switch.take().unwrap_or(self.directory)
+            }
             Action::Disk(DiskAction::Stage { final_flag }) => self.final_flag = final_flag,
             Action::Disk(DiskAction::RaiseFlag(flag)) => _ = self.flags.insert(flag),
             Action::Disk(DiskAction::LowerFlag(flag)) => _ = self.flags.remove(&flag),
@@ -215,6 +216,7 @@ impl Bench {
                 self.stored.applied.set(layer, Some(received));
                 self.stored.has_ever_acked = true;
             }
+            Action::Channel(_, ChannelAction::Nack { reason, .. }) => self.last_reason = reason,
             Action::SleepUntil(at) => self.now = at,
             Action::Exit(reason) => panic!("the agent exits: {reason}"),
             _ => {}
@@ -596,6 +598,41 @@ fn a_watch_goes_back_past_a_rolled_back_version_though_the_rollback_has_failed_i
     bench.fail("health 3", FailureKind::Other);
     bench.wait(10);
     assert_eq!(bench.seen(), ["take back", "reload 1"]);
+}
+
+#[test]
+fn a_bad_overlay_is_undone_though_the_files_before_it_are_of_a_rollback_that_waits_for_its_ack() {
+    let mut bench = Bench::at_rest(2);
+    bench.offer(BASE, 2, "mistake");
+    bench.wait(60);
+    bench.fail("health", FailureKind::Other);
+    bench.offer_rollback(BASE, 3, "good");
+    bench.fail("reload 3+2", FailureKind::Other);
+    bench.offer(OVERLAY, 2, "bad");
+    assert!(bench.holds(&["good", "good"]));
+}
+
+#[test]
+fn the_ack_of_one_layer_is_repeated_while_the_rollback_of_another_stands_rejected() {
+    let mut bench = Bench::at_rest(2);
+    bench.offer(OVERLAY, 2, "mistake");
+    bench.wait(60);
+    bench.fail("reload 1+3", FailureKind::Other);
+    bench.offer_rollback(OVERLAY, 3, "good");
+    bench.give([Input::Recheck(BASE), Input::Recheck(OVERLAY)]);
+    assert_eq!(bench.seen(), ["repeat ack"]);
+}
+
+#[test]
+fn a_nack_says_so_if_the_files_are_in_use_and_only_their_ack_could_not_be_saved() {
+    let mut bench = Bench::at_rest(2);
+    bench.fail("ack 2 of the overlay", FailureKind::Disk);
+    bench.give([update(BASE, version(2, "new")), update(OVERLAY, version(2, "new"))]);
+    assert!(bench.holds(&["new", "new"]));
+    assert!(bench.last_reason.starts_with("the files are in use"), "{}", bench.last_reason);
+    bench.mend();
+    bench.wait(5);
+    assert!(bench.seen().contains(&"ack 2 of the overlay"), "{:?}", bench.log);
 }
 
 #[test]

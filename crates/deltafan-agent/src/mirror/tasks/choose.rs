@@ -128,8 +128,7 @@ impl Choose {
 fn has_heard_enough(context: &Context) -> bool {
     let layers = &context.layers;
     // After a restart, a version that was rolled back must not return only because its rollback has yet to come again.
-    let undone = context.flags.undone_layers(&layers.applied());
-    let awaits_rollback = undone.into_iter().any(|id| layers[id].newest_offer().is_none());
+    let awaits_rollback = context.undone_layers().into_iter().any(|id| layers[id].newest_offer().is_none());
     // A service must not be given the base alone only because an overlay is a moment late.
     let awaits_layer = context.is_outdated && !layers.iter().all(|layer| layer.is_known());
     !awaits_rollback && !awaits_layer

@@ -35,7 +35,8 @@ pub(super) struct Install {
     is_retry: bool,
     /// The directory holds nothing that the service has ever accepted.
     is_first: bool,
-    /// The files stay even if the service refuses them, because a service that has yet to start may need them for that.
+    /// The files stay even if the service refuses them. Either the switch was final, or a service that has yet to start may
+    /// need them for that.
     keeps_refused_files: bool,
     /// The flag that makes the switch final, if it is to be.
     final_flag: Option<String>,
@@ -103,10 +104,8 @@ impl Task for Install {
                 context.actions.attempt([DiskAction::Commit]);
                 Err(Failure { kind: FailureKind::Unwell, ..failure })
             }
-            // The service has accepted the files. A full disk keeps the ack from being saved, but is no reason to disturb it.
-            (Phase::Acked, Err(failure))
-                if self.has_left_rolled_back_files(context) || self.chosen.len() > 1 =>
-            {
+            // The nack says what is in use, and the next try may find room on the disk.
+            (Phase::Acked, Err(failure)) if self.has_no_way_back(context) => {
                 context.actions.attempt([DiskAction::Commit]);
                 self.watch_acked_layers(context);
                 let reason = format!("the files are in use, but the ack cannot be saved: {}", failure.reason);
@@ -124,7 +123,7 @@ impl Install {
     pub(super) fn new(context: &Context, choice: &[LayerId]) -> Self {
         let before = context.layers.applied();
         // Another layer's offer must not bring back a version that was rolled back, so the rollback comes along.
-        let mut chosen = context.flags.undone_layers(&before);
+        let mut chosen = context.undone_layers();
         chosen.extend(choice);
         chosen.sort_unstable();
         chosen.dedup();
@@ -227,6 +226,7 @@ impl Install {
             context.has_left_first_files = true;
             context.has_content = true;
         }
+        self.keeps_refused_files |= self.final_flag.is_some();
         self.phase = Phase::Reloaded;
         Next::call(Reload::new(self.stack.clone()))
     }
@@ -267,8 +267,15 @@ impl Install {
 
     /// Whether the directory has the new files in place of rolled-back ones, since this try or an earlier one.
     fn has_left_rolled_back_files(&self, context: &Context) -> bool {
-        let has_undone_layers = !context.flags.undone_layers(&self.before).is_empty();
-        has_undone_layers && (self.final_flag.is_some() || context.comparison.is_equal)
+        let was_there_already = context.comparison.is_equal && !context.undone_layers().is_empty();
+        !self.is_first && (self.final_flag.is_some() || was_there_already)
+    }
+
+    /// Whether the files must stay though their ack has failed. The acks of several layers are saved one by one, and what
+    /// those that were saved make together with the rest has passed no check.
+    fn has_no_way_back(&self, context: &Context) -> bool {
+        let is_between_acks = self.chosen.len() > 1 && !context.holds_applied();
+        is_between_acks || self.has_left_rolled_back_files(context)
     }
 
     /// If only some of the layers could be acked, those must be watched all the same.
@@ -285,6 +292,7 @@ impl Install {
         } else {
             DiskAction::Undo
         }]);
+        self.watch_acked_layers(context);
         if self.is_first {
             // There is no good content for the service to load again.
             return Err(failure);

@@ -77,10 +77,10 @@ impl Task for Repair {
         match (&self, result) {
             (Self::Begin, _) => {
                 *self = Self::Restored;
-                if context.flags.is_held(&applied) {
+                if context.holds_applied() {
                     return Ok(Next::call(Restore::to(applied)));
                 }
-                // The applied versions were never checked together, so the files that are there have to stay.
+                // The applied versions were rolled back or never checked together, so the files that are there have to stay.
                 context.finish_switch();
                 Ok(Next::Continue)
             }

@@ -4,8 +4,8 @@ use super::{Next, Task};
 use crate::mirror::actions::{DiskAction, Failure};
 use crate::mirror::context::Context;
 
-/// Makes the switch that has been staged. With a `final_flag`, nothing undoes the switch once it has succeeded, not even
-/// a crash. After a failure, the caller must undo it.
+/// Makes the switch that has been staged. Once a `final_flag` is raised, a start after a crash finishes the switch. The
+/// caller must commit a final switch that has succeeded, and undo any that has failed.
 pub(super) struct Switch {
     final_flag: Option<String>,
     has_begun: bool,
@@ -29,7 +29,7 @@ impl Task for Switch {
         if let Some(flag) = self.final_flag.take() {
             match result {
                 Ok(()) => context.actions.attempt(context.flags.forget_undone_before(&flag)),
-                // These files may never go in, and half of them must not stay for that reason.
+                // The old files are about to be put back. The service has not seen the new ones whole.
                 Err(_) => context.actions.attempt([DiskAction::LowerFlag(flag)]),
             }
         }

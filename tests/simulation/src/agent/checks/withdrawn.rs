@@ -68,6 +68,8 @@ pub(super) fn none_returns(journal: &[Entry]) -> Result<(), String> {
     let mut rolled_back = BTreeSet::<u32>::new();
     let mut gone = BTreeSet::<u32>::new();
     let mut is_down = false;
+    // An undo that the disk has refused is half made, and must be finished whatever the agent learns meanwhile.
+    let mut known_when_undo_began = None;
     // A value that a higher layer covers is still part of what is in service.
     let is_covered = |name: &str, value: u32, files: &Files| {
         files.get(name).is_some_and(|other| history.layer_of(name, *other) > history.layer_of(name, value))
@@ -75,6 +77,9 @@ pub(super) fn none_returns(journal: &[Entry]) -> Result<(), String> {
     for Entry { at_ms, fact } in journal {
         match fact {
             Fact::Crashed => is_down = true,
+            Fact::DiskFailed { during: "undo" } => {
+                known_when_undo_began.get_or_insert_with(|| rolled_back.clone());
+            }
             // A start that finishes a switch goes on with the work of the process before it. One that undoes it does not.
             Fact::Undid if is_down => rolled_back.clear(),
             Fact::Started { .. } => {
@@ -90,7 +95,10 @@ pub(super) fn none_returns(journal: &[Entry]) -> Result<(), String> {
                     gone.remove(value);
                 }
             }
+            Fact::Switching { .. } => known_when_undo_began = None,
             Fact::Holds { files } => {
+                let known_before = known_when_undo_began.take();
+                let rolled_back = known_before.as_ref().unwrap_or(&rolled_back);
                 for (name, value) in files.iter().filter(|(name, value)| directory.get(*name) != Some(value))
                 {
                     if gone.contains(value)

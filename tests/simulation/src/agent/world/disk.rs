@@ -158,12 +158,25 @@ impl World {
         })
     }
 
+    /// Ends the switch that a crash has cut short.
+    pub(super) fn recover_switch(&mut self) {
+        let flag = self.disk.journal.as_ref().and_then(|journal| journal.final_flag.as_ref());
+        if flag.is_some_and(|flag| self.disk.flags.contains(flag)) && self.bug != Some(Bug::UndoFinalSwitches)
+        {
+            self.end_switch(Fact::Finished, |journal| journal.new);
+        } else {
+            self.undo_switch();
+        }
+    }
+
     pub(super) fn undo_switch(&mut self) {
+        self.end_switch(Fact::Undid, |journal| journal.old);
+    }
+
+    fn end_switch(&mut self, fact: Fact, side: fn(Journal) -> Vec<FileChange>) {
         let Some(journal) = self.disk.journal.take() else { return };
-        let is_final = journal.final_flag.is_some_and(|flag| self.disk.flags.contains(&flag))
-            && self.bug != Some(Bug::UndoFinalSwitches);
-        self.note(if is_final { Fact::Finished } else { Fact::Undid });
-        for change in if is_final { journal.new } else { journal.old } {
+        self.note(fact);
+        for change in side(journal) {
             self.disk.change_file(change);
         }
         self.notice_directory();

@@ -30,7 +30,7 @@ pub(crate) enum Bug {
     HideWithdrawals,
     /// The mirror is never told which versions were rolled back.
     HideRollbacks,
-    /// The disk undoes a final switch like any other.
+    /// A start undoes a final switch like any other.
     UndoFinalSwitches,
     /// The mirror is told that every run of `--health` has passed.
     HideIllness,
@@ -152,10 +152,10 @@ impl World {
         }
     }
 
-    /// Does what the agent does before it makes a mirror: it undoes any switch, and reads its state.
+    /// Does what the agent does before it makes a mirror: it ends any switch, and reads its state.
     fn take_directory(&mut self) -> Stored {
         if self.bug != Some(Bug::LeaveSwitchAtStart) {
-            self.undo_switch();
+            self.recover_switch();
         }
         if self.bug == Some(Bug::LoseFlags) {
             self.disk.flags.clear();
