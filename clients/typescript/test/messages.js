@@ -18,7 +18,6 @@ export function messages(
     ...Object.fromEntries(held.map((number) => [keyOf(number), String(number)])),
     ...Object.fromEntries(cancelled.map((number) => [`cancelled/${keyOf(number)}`, ""])),
     ...Object.fromEntries(Object.entries(times).map(([key, list]) => [key, list.join(",")])),
-    ),
   });
 }
 

@@ -283,6 +283,10 @@ pub(crate) enum Fact {
         relay: Relay,
     },
     /// The center has noticed that the relay's link has ended.
+    /// A relay that has the edge has heard from it, and the center can tell that this was after it last lost a relay.
+    HeardAfterLosses {
+        edge: Edge,
+    },
     RelayLost {
         relay: Relay,
     },

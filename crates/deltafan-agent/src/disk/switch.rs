@@ -6,7 +6,7 @@
 //! | --- | --- |
 //! | `new/N`, `old/N` | What path number N is to become, and a link to what it was. Where one is missing, there is no file. |
 //! | `journal` | Its format, and then the paths, each ended by a zero byte. While it exists, the switch can be undone. |
-//! | `final` | A symbolic link to a flag beside the stage. While that flag exists, the switch is finished after a crash. |
+//! | `final` | The name of a flag beside the stage. While that flag exists, the switch is finished after a crash. |
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -151,12 +151,13 @@ impl Switch<'_> {
     /// Makes the prepared switch final from the moment that `flag` is raised. One write then decides both which files stay
     /// and what the agent knows of them, so no crash can come between the two.
     pub(super) fn make_final_with(self, flag: &str) -> anyhow::Result<()> {
-        let link = || {
+        let write = || {
             File::open(self.side(Side::New))?.sync_all()?;
-            std::os::unix::fs::symlink(Path::new("..").join(flag), self.final_link())?;
+            fs::write(self.final_note(), flag)?;
+            File::open(self.final_note())?.sync_all()?;
             File::open(self.stage)?.sync_all()
         };
-        link().with_context(|| format!("cannot write {}", self.final_link().display()))
+        write().with_context(|| format!("cannot write {}", self.final_note().display()))
     }
 
     /// Renames the staged files into the tree.
@@ -171,7 +172,14 @@ impl Switch<'_> {
 
     /// Ends a switch that a crash has cut short.
     pub(super) fn recover(self) -> anyhow::Result<()> {
-        self.end_on(if self.is_final() { Side::New } else { Side::Old })
+        if self.is_final() {
+            match self.end_on(Side::New) {
+                Ok(()) => return Ok(()),
+                // These files may never go in, and the agent must still be able to start.
+                Err(error) => tracing::warn!("undoing a switch that cannot be finished: {error:#}"),
+            }
+        }
+        self.undo()
     }
 
     fn end_on(self, side: Side) -> anyhow::Result<()> {
@@ -343,13 +351,12 @@ impl Switch<'_> {
         self.stage.join("journal")
     }
 
-    fn final_link(self) -> PathBuf {
+    fn final_note(self) -> PathBuf {
         self.stage.join("final")
     }
 
-    /// This follows the link to its flag.
     fn is_final(self) -> bool {
-        self.final_link().exists()
+        fs::read_to_string(self.final_note()).is_ok_and(|flag| self.stage.with_file_name(flag).is_file())
     }
 }
 

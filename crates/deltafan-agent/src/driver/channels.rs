@@ -83,6 +83,12 @@ impl Channels {
         (0..self.len()).map(LayerId).filter(is_unpublished).collect()
     }
 
+    pub(super) fn tell_rollbacks(&self, mirror: &mut Mirror) {
+        for (place, followed) in self.followed.iter().enumerate() {
+            mirror.take_rolled_back(LayerId(place), followed.subscription.rolled_back());
+        }
+    }
+
     /// What the news means for the mirror, if anything. An error ends the agent.
     pub(super) fn input_for(&mut self, news: LayerNews, mirror: &Mirror) -> Result<Option<Input>, Error> {
         let LayerNews { layer, news } = news;
@@ -159,7 +165,6 @@ impl Followed {
             received: Received::clone(&update),
             occasion: update.occasion,
             is_snapshot: transfer.snapshot,
-            rolled_back: self.subscription.rolled_back(),
         };
         // A fallback is never skipped, and the mirror may go back to the update that it has stood in for.
         if update.occasion != Occasion::Fallback {

@@ -91,6 +91,7 @@ impl Driver {
             if leave.is_cancelled() {
                 self.mirror.leave();
             }
+            self.channels.tell_rollbacks(&mut self.mirror);
             let action = self.mirror.next_action(Instant::now());
             // `/readyz` and `--once` must see these before an ack goes out.
             self.disk.directory().set_outdated(self.mirror.is_outdated());

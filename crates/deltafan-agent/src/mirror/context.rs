@@ -37,6 +37,8 @@ pub(super) struct Context {
     /// What the last [`DiskAction::Compare`] found.
     pub(super) comparison: Comparison,
     pub(super) in_place: InPlace,
+    /// The versions for which `--reload` has last passed, since the agent started.
+    pub(super) reloaded: Option<Vec<Version>>,
     /// Something has happened since the mirror last looked for updates to try.
     pub(super) should_choose: bool,
     /// The directory holds something other than the applied versions.
@@ -64,6 +66,7 @@ impl Context {
             unfinished_switch: None,
             comparison: Comparison::default(),
             in_place: InPlace::default(),
+            reloaded: None,
             should_choose: false,
             is_outdated: true,
             has_content: false,
@@ -86,6 +89,9 @@ impl Context {
             (Action::Disk(end @ (DiskAction::Commit | DiskAction::Undo)), Reply::Failed(_)) => {
                 self.unfinished_switch = Some(end);
                 self.repair_retry.note_failure(self.now);
+            }
+            (Action::Run(Command::Reload, stack), _) => {
+                self.reloaded = matches!(reply, Reply::Done).then(|| stack.versions());
             }
             (Action::Disk(DiskAction::RaiseFlag(flag)), Reply::Done) => self.flags.note_raised(flag),
             (Action::Disk(DiskAction::LowerFlag(flag)), Reply::Done) => self.flags.note_lowered(&flag),
@@ -122,6 +128,15 @@ impl Context {
     /// Whether the applied versions are what was last committed to the directory, so that they may be restored without a check.
     pub(super) fn holds_applied(&self) -> bool {
         self.flags.is_held(&self.layers.applied()) && self.undone_layers().is_empty()
+    }
+
+    /// The versions that the commands are told of when no update is being tried.
+    pub(super) fn present(&self) -> Stack {
+        self.in_place
+            .stack()
+            .filter(|_| !self.holds_applied())
+            .cloned()
+            .unwrap_or_else(|| self.layers.applied())
     }
 
     /// Whether the layer owes an ack, and the service is known to run its applied version. It may not after a failed

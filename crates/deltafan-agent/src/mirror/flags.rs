@@ -35,7 +35,7 @@ impl Flags {
     pub(super) fn new(settings: &Settings, raised: Vec<String>) -> Self {
         Self {
             raised: raised.into_iter().collect(),
-            channel_hashes: settings.channels.iter().map(|channel| short_hash(channel)).collect(),
+            channel_hashes: settings.channels.iter().map(short_hash).collect(),
             has_overlays: settings.has_overlays,
         }
     }
@@ -83,7 +83,7 @@ impl Flags {
     /// Whether `stack` is what was last committed to the directory, so that it may be restored without a check.
     pub(super) fn is_held(&self, stack: &Stack) -> bool {
         stack.has_base()
-            && self.undone_layers(stack).is_empty()
+            && !self.has_undone(stack)
             && self.starting_with(MERGED_PREFIX).eq(&self.merged_flag(stack))
     }
 
@@ -98,11 +98,9 @@ impl Flags {
         self.has_overlays.then(|| format!("{MERGED_PREFIX}{}", stack.fingerprint()))
     }
 
-    /// The layers whose versions in `stack` were rolled back, and have left the directory.
-    pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<LayerId> {
-        let mut layers: Vec<_> = stack.ids().collect();
-        layers.retain(|layer| self.is_undone(*layer, stack.version(*layer)));
-        layers
+    /// Whether some version in `stack` was rolled back, and has left the directory.
+    pub(super) fn has_undone(&self, stack: &Stack) -> bool {
+        stack.ids().any(|layer| self.is_undone(layer, stack.version(layer)))
     }
 
     pub(super) fn is_undone(&self, layer: LayerId, version: Version) -> bool {

@@ -14,8 +14,6 @@ pub struct Offer {
     pub occasion: Occasion,
     /// It came whole and not as changes, which is also how a version comes after history was erased.
     pub is_snapshot: bool,
-    /// All that the layer's subscription knows to be rolled back.
-    pub rolled_back: RolledBack,
 }
 
 /// When the mirror tries a rejected offer again without being asked to.
@@ -43,10 +41,12 @@ pub(super) struct Layer {
     /// The offer that was last rejected, until another is answered.
     pub(super) rejected: Option<Offer>,
     pub(super) retry: Retry,
-    /// What the last offer said was rolled back.
+    /// All that the layer's subscription knows to be rolled back.
     pub(super) rolled_back: RolledBack,
     /// The ack of the applied version is to be repeated once the service is well, and has that version's files.
     pub(super) owes_ack: bool,
+    /// The channel was deleted, and the agent keeps its files.
+    pub(super) is_deleted: bool,
     /// A relay has said that nothing is published on the channel.
     pub(super) is_unpublished: bool,
     /// The overlay's only version was taken back, and the service went on without it. It may never be offered again.
@@ -98,6 +98,7 @@ impl Layers {
             retry: Retry::Never,
             rolled_back: RolledBack::default(),
             owes_ack: false,
+            is_deleted: false,
             is_unpublished: false,
             is_left_out: false,
             has_newest_failed_on_disk: false,
@@ -122,6 +123,15 @@ impl Layers {
         for layer in &mut self.0 {
             if matches!(layer.retry, Retry::AfterAnyChange | Retry::AfterDiskFailure) {
                 layer.reopen();
+            }
+        }
+    }
+
+    /// A rollback is on its way in place of each such offer.
+    pub(super) fn forget_rolled_back_offers(&mut self) {
+        for layer in &mut self.0 {
+            if layer.newest_offer().is_some_and(|offer| layer.rolled_back.contains(offer.received.version)) {
+                layer.forget_offers();
             }
         }
     }

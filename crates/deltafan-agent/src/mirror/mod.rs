@@ -43,7 +43,7 @@ mod way_back;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use deltafan_client::{Manifest, Occasion, Received};
+use deltafan_client::{Manifest, Occasion, Received, RolledBack};
 use tracing::warn;
 
 pub use self::actions::{
@@ -128,7 +128,10 @@ impl Mirror {
             if let Some(action) = self.context.actions.first() {
                 return Some(action.clone());
             }
-            let mut task = self.running.pop().or_else(|| self.next_task())?;
+            let Some(mut task) = self.running.pop().or_else(|| self.next_task()) else {
+                self.context.in_place.forget_comparison();
+                return None;
+            };
             let result = std::mem::replace(&mut self.result, Ok(()));
             match task.advance(&mut self.context, result) {
                 Ok(Next::Continue) => self.running.push(task),
@@ -158,6 +161,12 @@ impl Mirror {
                 OnFailure::TellTask => self.result = Err(failure),
             }
         }
+    }
+
+    /// Takes all that a layer's subscription knows to be rolled back. Call it before each [`Self::next_action`], since a
+    /// rollback matters from the moment it is heard of, even during another update.
+    pub fn take_rolled_back(&mut self, layer: LayerId, rolled_back: RolledBack) {
+        self.context.layers[layer].rolled_back = rolled_back;
     }
 
     /// Whether an update that comes on this occasion is worth trying.
@@ -194,15 +203,11 @@ impl Mirror {
         let may_have_erased_values = is_deletion || offer.is_snapshot;
         let layer = &mut context.layers[id];
         let has_files = layer.applied.as_ref().is_some_and(|applied| !applied.content.is_empty());
-        layer.rolled_back = offer.rolled_back.clone();
         layer.pending = Some(offer);
-        if context.bar_rolled_back_steps(&context.layers.applied()) {
-            context.save_watch();
-        }
-        if is_deletion
+        layer.is_deleted = is_deletion
             && context.settings.keeps_files_of_deleted_channels
-            && (id == LayerId::BASE || has_files)
-        {
+            && (id == LayerId::BASE || has_files);
+        if layer.is_deleted {
             let reason = "the channel was deleted, and this agent keeps its files (see --on-delete)";
             context.reject(id, reason, Retry::Never);
             // No later choice may pick the deletion up again.

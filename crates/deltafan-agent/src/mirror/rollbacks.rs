@@ -35,6 +35,14 @@ impl Context {
         }
     }
 
+    /// Whether a switch to `new` would put in a version that was rolled back.
+    pub(super) fn would_bring_back(&self, new: &Stack) -> bool {
+        self.layers.ids().any(|id| {
+            let version = new.version(id);
+            self.in_place.version(id) != Some(version) && self.layers[id].rolled_back.contains(version)
+        })
+    }
+
     /// The layers whose applied versions were rolled back, and may have left the directory.
     pub(super) fn undone_layers(&self) -> Vec<LayerId> {
         let applied = self.layers.applied();

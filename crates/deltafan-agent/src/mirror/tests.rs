@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use deltafan_client::{Change, Manifest, Occasion, Received};
-use deltafan_core::{RolledBack, Signature, ValueHash, VersionRange};
+use deltafan_core::{Signature, ValueHash, VersionRange};
 
 use super::*;
 
@@ -140,7 +140,14 @@ impl Bench {
     }
 
     fn offer_rollback(&mut self, layer: LayerId, number: u32, value: &'static str) {
-        self.give([rollback(layer, version(number, value))]);
+        self.hear_of_rollback(layer, number);
+        self.offer(layer, number, value);
+    }
+
+    /// The rollback has this number, and undoes all versions between it and version 1.
+    fn hear_of_rollback(&mut self, layer: LayerId, number: u32) {
+        let undone = VersionRange { first: 2.into(), last: (number - 1).into() };
+        self.mirror.take_rolled_back(layer, [undone].into_iter().collect());
     }
 
     fn give(&mut self, inputs: impl IntoIterator<Item = Input>) {
@@ -247,15 +254,7 @@ impl Bench {
 }
 
 fn update(layer: LayerId, received: Received<Manifest>) -> Input {
-    let rolled_back = RolledBack::default();
-    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false, rolled_back })
-}
-
-/// An update which says that all versions between it and version 1 were rolled back.
-fn rollback(layer: LayerId, received: Received<Manifest>) -> Input {
-    let undone = VersionRange { first: 2.into(), last: received.version.previous() };
-    let rolled_back = [undone].into_iter().collect();
-    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false, rolled_back })
+    Input::Update(layer, Offer { received, occasion: Occasion::Received, is_snapshot: false })
 }
 
 #[test]
@@ -538,7 +537,8 @@ fn the_files_of_a_rollback_stay_though_the_disk_is_too_full_for_its_ack() {
 fn a_rollback_that_comes_with_another_layers_update_is_applied_first_and_what_it_undid_never_returns() {
     let mut bench = Bench::at_rest(2);
     bench.offer(OVERLAY, 2, "mistake");
-    bench.give([update(BASE, version(2, "leak")), rollback(OVERLAY, version(3, "good"))]);
+    bench.hear_of_rollback(OVERLAY, 3);
+    bench.give([update(BASE, version(2, "leak")), update(OVERLAY, version(3, "good"))]);
     bench.fail("health 2", FailureKind::Other);
     bench.wait(60);
     assert_eq!(bench.seen(), ["take back", "reload 1+3"]);
@@ -619,8 +619,52 @@ fn the_ack_of_one_layer_is_repeated_while_the_rollback_of_another_stands_rejecte
     bench.wait(60);
     bench.fail("reload 1+3", FailureKind::Other);
     bench.offer_rollback(OVERLAY, 3, "good");
-    bench.give([Input::Recheck(BASE), Input::Recheck(OVERLAY)]);
-    assert_eq!(bench.seen(), ["repeat ack"]);
+    bench.mend();
+    bench.give([Input::Probe(BASE), Input::Recheck(OVERLAY)]);
+    assert_eq!(bench.seen(), ["reload 1+3", "repeat ack"]);
+}
+
+#[test]
+fn a_rollback_that_waits_for_the_service_is_named_to_the_health_check_and_acked_without_another_reload() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.wait(60);
+    bench.fail("health", FailureKind::Other);
+    bench.offer_rollback(BASE, 3, "good");
+    bench.mend();
+    bench.fail("health 2", FailureKind::Other);
+    bench.wait(5);
+    assert_eq!(bench.seen(), ["ack 3"]);
+}
+
+#[test]
+fn a_failed_fix_does_not_bring_back_a_version_whose_rollback_was_heard_of_meanwhile() {
+    let mut bench = Bench::at_rest(1);
+    bench.offer(BASE, 2, "mistake");
+    bench.wait(60);
+    // The bench stops in that action, and goes on with it when it is run again.
+    bench.dies_in = Some("health 3");
+    bench.offer(BASE, 3, "worse");
+    bench.hear_of_rollback(BASE, 4);
+    bench.fail("health 3", FailureKind::Other);
+    bench.run();
+    bench.restart();
+    assert!(bench.holds(&["worse"]));
+    bench.offer_rollback(BASE, 4, "good");
+    assert_eq!(bench.seen(), ["check 4", "reload 4", "ack 4"]);
+}
+
+#[test]
+fn an_update_is_rejected_and_not_left_waiting_while_another_layer_is_deleted_after_its_rollback_failed() {
+    let mut bench = Bench::at_rest(2);
+    bench.offer(OVERLAY, 2, "mistake");
+    bench.fail("reload 1+3", FailureKind::Other);
+    bench.offer_rollback(OVERLAY, 3, "good");
+    bench.give([update(OVERLAY, Received { content: Manifest::default(), deleted: true, ..version(4, "") })]);
+    bench.offer(BASE, 2, "new");
+    assert_eq!(bench.seen(), ["nack 2"]);
+    bench.offer(OVERLAY, 5, "again");
+    assert_eq!(bench.seen().last(), Some(&"ack 2"));
 }
 
 #[test]
@@ -694,7 +738,7 @@ fn an_interrupted_reload_is_counted_whichever_flag_an_earlier_one_has_left() {
 }
 
 #[test]
-fn a_rollback_is_known_for_one_though_the_version_that_it_undoes_was_acked_only_at_the_second_try() {
+fn the_files_of_a_rollback_stay_though_the_version_that_it_undoes_was_acked_only_at_the_second_try() {
     let mut bench = Bench::at_rest(2);
     bench.fail("ack", FailureKind::Disk);
     bench.offer(OVERLAY, 2, "mistake");

@@ -244,9 +244,11 @@ impl<Held: Holding> Subscription<Held> {
     }
 
     fn passes_over(&mut self, version: Version, content: &Manifest) -> bool {
+        if self.rolled_back().contains(version) {
+            return true;
+        }
         let Some(newest) = self.mailbox.newer_than(version) else { return false };
-        self.rolled_back().contains(version)
-            || self.skips.passes_over(&self.applied.content(), content, &newest)
+        self.skips.passes_over(&self.applied.content(), content, &newest)
     }
 
     /// Replies to a [`News::Recheck`]. It sends nothing if the applied version has been nacked since its ack.

@@ -19,8 +19,8 @@ impl Skips {
             hash_in(applied) != hash_in(offered)
         };
         let is_withdrawn = offered.diff(newest).iter().any(|change| is_changed_by_offer(change.key.as_str()));
-        let is_rolled_back = newest == applied || newest.is_empty();
-        let skips = is_withdrawn && (is_rolled_back || self.in_a_row < MOST_IN_A_ROW);
+        let undoes_everything = newest == applied || newest.is_empty();
+        let skips = is_withdrawn && (undoes_everything || self.in_a_row < MOST_IN_A_ROW);
         if skips {
             self.in_a_row = self.in_a_row.saturating_add(1);
         }

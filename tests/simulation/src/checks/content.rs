@@ -41,11 +41,20 @@ fn is_explained(run: &Run, edge: Edge, version: u64, content: &Content) -> bool 
         match kind {
             "body" => run.lineage.messages.get(&number).is_some_and(|message| message.body == value),
             "cancelled" => run.may_be_cancelled(number),
-            "expires" => content.contains_key(digits) || content.contains_key(&format!("cancelled/{digits}")),
+            "expires" => content.keys().any(|key| key.trim_start_matches("cancelled/").starts_with(digits)),
             _ => false,
         }
     };
+    let has_its_expiry = |key: &String| {
+        let Some((tens, last_digit)) = key.split_at_checked(15).filter(|_| key.parse::<u64>().is_ok()) else {
+            return true;
+        };
+        let mut times =
+            content.get(&format!("expires/{tens}")).into_iter().flat_map(|times| times.split(','));
+        last_digit.parse().ok().and_then(|place| times.nth(place)).is_some_and(|time| !time.is_empty())
+    };
     content.contains_key("last")
+        && content.keys().all(has_its_expiry)
         && content
             .iter()
             .all(|(key, value)| key == "last" || key == "skipped" || is_part_of_a_message(key, value))

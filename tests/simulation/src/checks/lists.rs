@@ -80,8 +80,6 @@ pub(super) struct Lists<'a> {
     /// The center has shown the edges that it heard of before this place, so it must have stored them.
     shown: BTreeMap<Channel, Place>,
     is_store_failing: bool,
-    /// The relays that have announced all their edges on their present links. What they say now is news.
-    reported: BTreeSet<Relay>,
     /// The center takes no answers from relays that hold another history of these.
     diverged: BTreeSet<Channel>,
     /// The calls to forget each edge that are under way.
@@ -108,7 +106,6 @@ impl<'a> Lists<'a> {
             durable_in_backup: 0,
             shown: BTreeMap::new(),
             is_store_failing: false,
-            reported: BTreeSet::new(),
             diverged: BTreeSet::new(),
             forgetting: BTreeMap::new(),
             forgotten: BTreeSet::new(),
@@ -233,9 +230,13 @@ impl<'a> Lists<'a> {
 
             Fact::SaidGoodbye { edge } => _ = self.said_goodbye.insert(edge),
             Fact::Heard { edge, relay, news } => self.hear(edge, relay, news),
+            Fact::HeardAfterLosses { edge } => {
+                if let Some(known) = self.memory.edges.get_mut(&edge) {
+                    known.lost_relays.clear();
+                }
+            }
             Fact::RelayLost { relay } => self.lose_relay(relay),
             Fact::RelayReported { relay } => {
-                self.reported.insert(relay);
                 for known in self.memory.edges.values_mut() {
                     known.lost_relays.remove(&relay);
                 }
@@ -256,7 +257,6 @@ impl<'a> Lists<'a> {
             Fact::Status(Status { channel, asked_at, .. }) => self.note_shown(channel, asked_at),
             Fact::Counted { edge, asked_at, .. } => self.note_shown(self.run.edges[&edge].channel, asked_at),
             Fact::CenterCrashed => {
-                self.reported.clear();
                 let stored = self.after_a_crash();
                 let before = std::mem::replace(&mut self.memory, stored);
                 // The store may have had these after all, and their timers may then drop them.
@@ -334,13 +334,6 @@ impl<'a> Lists<'a> {
     }
 
     fn hear(&mut self, edge: Edge, relay: Relay, news: News) {
-        let has_spoken = matches!(news, News::Acked(_) | News::Rejected(_) | News::Goodbye);
-        if let Some(known) = self.memory.edges.get_mut(&edge)
-            && self.reported.contains(&relay)
-            && (matches!(news, News::Online { .. }) || (has_spoken && known.relays.contains_key(&relay)))
-        {
-            known.lost_relays.clear();
-        }
         match news {
             News::Online { is_current } => {
                 // The center may have taken it off already, and must now list it once more.
@@ -432,7 +425,6 @@ impl<'a> Lists<'a> {
     }
 
     fn lose_relay(&mut self, relay: Relay) {
-        self.reported.remove(&relay);
         for known in self.memory.edges.values_mut() {
             if let Some(heard_at) = known.relays.remove(&relay) {
                 known.lost_relays.insert(relay, heard_at);

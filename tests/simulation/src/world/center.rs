@@ -51,6 +51,8 @@ pub(super) struct CenterNode {
     pub(super) reports: BTreeMap<LinkId, Reports>,
     /// The newest that this process has sent. It sends one with each forget.
     pub(super) newest_mark: Option<u64>,
+    /// The newest mark when a link last ended. `None` if none has ended since the center started.
+    pub(super) mark_before_last_loss: Option<u64>,
     pub(super) stored_rollout: Option<Rollout>,
     /// The version that a relay last gave for a recovery.
     pub(super) fetched: BTreeMap<Channel, u64>,
@@ -92,6 +94,7 @@ impl CenterNode {
             clock_ahead_ms: 0,
             reports: BTreeMap::new(),
             newest_mark: None,
+            mark_before_last_loss: None,
             stored_rollout: None,
             fetched: BTreeMap::new(),
         }
@@ -142,6 +145,7 @@ impl World {
         let Some(process) = self.center.process.take() else { return };
         self.center.reports.clear();
         self.center.newest_mark = None;
+        self.center.mark_before_last_loss = None;
         self.note(Fact::CenterCrashed);
         process.trees.into_keys().for_each(|link| self.break_link(link));
         process.callers.into_values().for_each(|caller| caller(self, None));

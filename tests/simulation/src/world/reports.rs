@@ -37,6 +37,7 @@ impl World {
 
     pub(super) fn note_link_ended(&mut self, link: LinkId) {
         if let Some(reports) = self.center.reports.remove(&link) {
+            self.center.mark_before_last_loss = Some(self.center.newest_mark.unwrap_or(0));
             self.note(Fact::RelayLost { relay: reports.relay });
         }
     }
@@ -44,9 +45,18 @@ impl World {
     pub(super) fn note_report(&mut self, link: LinkId, report: &Report) {
         let Some(mut reports) = self.center.reports.remove(&link) else { return };
         let relay = reports.relay;
+        let is_after_losses = reports.complete_shards.len() == self.relays[relay].shards()
+            && self.center.mark_before_last_loss.is_none_or(|mark| report.mark > mark);
         for part in &report.channels {
             let slots = reports.slots.entry((report.shard, channel_of(&part.channel))).or_default();
+            let connected: BTreeSet<Edge> = slots.values().copied().collect();
             for (edge, news) in self.news_in(part, report.mark, slots) {
+                let has_spoken = matches!(news, News::Acked(_) | News::Rejected(_) | News::Goodbye);
+                let is_alive_there =
+                    matches!(news, News::Online { .. }) || (has_spoken && connected.contains(&edge));
+                if is_after_losses && is_alive_there {
+                    self.note(Fact::HeardAfterLosses { edge });
+                }
                 self.note(Fact::Heard { edge, relay, news });
             }
         }

@@ -26,7 +26,7 @@ impl Task for Recheck {
         if !self.has_run_health {
             self.has_run_health = true;
             context.layers[self.layer].owes_ack = true;
-            context.run_health(context.layers.applied());
+            context.run_health(context.present());
             return Ok(Next::Continue);
         }
         if result.is_ok() {
@@ -69,7 +69,7 @@ impl Task for Probe {
             }
             (Phase::Repaired, _) => {
                 self.phase = Phase::AskedHealth;
-                Ok(Next::call(AwaitHealth::of_present_files(context.layers.applied())))
+                Ok(Next::call(AwaitHealth::of_present_files(context.present())))
             }
             (Phase::AskedHealth, Ok(())) => {
                 context.layers[self.layer].owes_ack = true;

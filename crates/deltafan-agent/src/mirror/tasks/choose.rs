@@ -39,7 +39,10 @@ impl Task for Choose {
                 context.layers.retry_rejected();
                 context.should_choose = true;
             }
-            Err(failure) if failure.kind == FailureKind::Withdrawn => context.should_choose = true,
+            Err(failure) if failure.kind == FailureKind::Withdrawn => {
+                context.layers.forget_rolled_back_offers();
+                context.should_choose = true;
+            }
             Err(failure) if failure.kind == FailureKind::Disk => {
                 for id in &self.candidates.pending {
                     context.reject(*id, &failure.reason, Retry::AfterDiskFailure);
@@ -64,6 +67,16 @@ impl Choose {
         // An ack may have waited for its files to be in service. With `--health`, the next run of that releases it.
         if context.settings.health.is_none() {
             context.release_what_waited();
+        }
+        if context.bar_rolled_back_steps(&context.layers.applied()) {
+            context.save_watch();
+        }
+        if context.undone_layers().into_iter().any(|id| context.layers[id].is_deleted) {
+            let reason = "another layer's channel was deleted, and its last acked version was rolled back; publish on it again";
+            for id in context.layers.ids() {
+                context.reject(id, reason, Retry::AfterAnyChange);
+            }
+            return Next::Done;
         }
         if !has_heard_enough(context) {
             return Next::Done;

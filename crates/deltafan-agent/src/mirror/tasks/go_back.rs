@@ -57,6 +57,7 @@ impl Task for GoBack {
         }
         match self.phase {
             Phase::Begin => {
+                context.bar_rolled_back_steps(&context.layers.applied());
                 let Some(replaced) = context.watch.fail_newest(context.now) else { return Ok(Next::Done) };
                 if replaced.is_rolled_back {
                     // The failed files stay, because the only others are those that a rollback undid.

@@ -81,7 +81,7 @@ impl Task for WatchHealth {
     fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
         match self {
             Self::Begin => {
-                context.run_health(context.layers.applied());
+                context.run_health(context.present());
                 *self = Self::Ran;
                 Ok(Next::Continue)
             }

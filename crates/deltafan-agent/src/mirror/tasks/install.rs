@@ -64,6 +64,10 @@ impl Task for Install {
     fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
         match (&self.phase, result) {
             (Phase::Begin, _) => Ok(self.compare(context)),
+            (Phase::Compared, Ok(())) if self.is_loaded_and_waits_for_health(context) => {
+                self.phase = Phase::AskedHealth;
+                Ok(Next::call(AwaitHealth::of_present_files(self.stack.clone())))
+            }
             (Phase::Compared, Ok(())) if self.may_be_in_service(context) => {
                 Ok(self.verify_unchanged(context))
             }
@@ -102,6 +106,7 @@ impl Task for Install {
             // The service may only be slow to recover from the version that was rolled back.
             (Phase::AskedHealth, Err(failure)) if self.has_left_rolled_back_files(context) => {
                 context.actions.attempt([DiskAction::Commit]);
+                context.actions.attempt(context.flags.settle());
                 Err(Failure { kind: FailureKind::Unwell, ..failure })
             }
             // The nack says what is in use, and the next try may find room on the disk.
@@ -165,6 +170,13 @@ impl Install {
             && context.flags.is_held(&self.before)
     }
 
+    /// Whether an earlier try has left these files in place of rolled-back ones, and has reloaded them. Another reload might
+    /// make the service unwell for a while again, and so for ever.
+    fn is_loaded_and_waits_for_health(&self, context: &Context) -> bool {
+        let is_loaded = context.reloaded == Some(self.stack.versions()) && !context.flags.is_unsettled();
+        is_loaded && !self.is_retry && context.comparison.is_equal && !context.undone_layers().is_empty()
+    }
+
     /// Other content can give the same files, if a higher layer covers the change. But someone may also have put the new
     /// files there by hand, and then the service has not loaded them.
     fn verify_unchanged(&mut self, context: &mut Context) -> Next {
@@ -216,7 +228,7 @@ impl Install {
         }
         context.actions.require([unsettle]);
         self.phase = Phase::Switched;
-        Next::call(Switch::new(self.final_flag.clone()))
+        Next::call(Switch::new(self.stack.clone(), self.final_flag.clone()))
     }
 
     fn reload(&mut self, context: &mut Context) -> Next {
@@ -267,8 +279,7 @@ impl Install {
 
     /// Whether the directory has the new files in place of rolled-back ones, since this try or an earlier one.
     fn has_left_rolled_back_files(&self, context: &Context) -> bool {
-        let was_there_already = context.comparison.is_equal && !context.undone_layers().is_empty();
-        !self.is_first && (self.final_flag.is_some() || was_there_already)
+        !context.undone_layers().is_empty() && (self.final_flag.is_some() || context.comparison.is_equal)
     }
 
     /// Whether the files must stay though their ack has failed. The acks of several layers are saved one by one, and what
@@ -287,6 +298,14 @@ impl Install {
     }
 
     fn undo(&mut self, context: &mut Context, failure: Failure) -> Result<Next, Failure> {
+        // The old files may have been rolled back while the new ones were being tried.
+        let has_switched = !matches!(self.phase, Phase::Switched);
+        if let Some(flag) =
+            context.final_flag_for(&self.stack).filter(|_| has_switched && !self.keeps_refused_files)
+        {
+            self.keeps_refused_files = true;
+            context.actions.attempt([DiskAction::RaiseFlag(flag)]);
+        }
         context.actions.attempt([if self.keeps_refused_files {
             DiskAction::Commit
         } else {

@@ -70,7 +70,7 @@ impl Task for Settle {
             }
             (Self::FinishedSwitch, Ok(())) => {
                 *self = Self::Reloaded;
-                return Ok(Next::call(Reload::new(context.layers.applied())));
+                return Ok(Next::call(Reload::new(context.present())));
             }
             (Self::Reloaded, Ok(())) => context.actions.attempt(context.flags.settle()),
             (Self::FinishedSwitch | Self::Reloaded, Err(failure)) => {

@@ -49,7 +49,7 @@ impl Task for Restore {
                 context.actions.require([DiskAction::Stage { final_flag: final_flag.clone() }]);
                 context.actions.require([context.flags.unsettle()]);
                 self.phase = RestorePhase::Switched;
-                return Ok(Next::call(Switch::new(final_flag)));
+                return Ok(Next::call(Switch::new(self.stack.clone(), final_flag)));
             }
             RestorePhase::Switched => {
                 context.actions.require([DiskAction::Commit]);

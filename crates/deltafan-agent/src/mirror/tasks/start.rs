@@ -87,7 +87,7 @@ impl Task for Start {
             }
             Phase::Restored => {
                 result?;
-                context.is_outdated = !self.is_held && context.flags.undone_layers(&applied).is_empty();
+                context.is_outdated = !self.is_held && !context.flags.has_undone(&applied);
                 context.has_content = self.has_ever_acked;
                 self.phase = Phase::Settled;
                 let has_good_files = self.has_ever_acked && !context.has_only_first_files();

@@ -1,19 +1,21 @@
 //! Renaming the staged files into the directory.
 
 use super::{Next, Task};
-use crate::mirror::actions::{DiskAction, Failure};
+use crate::mirror::actions::{DiskAction, Failure, FailureKind};
 use crate::mirror::context::Context;
+use crate::mirror::stack::Stack;
 
 /// Makes the switch that has been staged. Once a `final_flag` is raised, a start after a crash finishes the switch. The
 /// caller must commit a final switch that has succeeded, and undo any that has failed.
 pub(super) struct Switch {
+    stack: Stack,
     final_flag: Option<String>,
     has_begun: bool,
 }
 
 impl Switch {
-    pub(super) fn new(final_flag: Option<String>) -> Self {
-        Self { final_flag, has_begun: false }
+    pub(super) fn new(stack: Stack, final_flag: Option<String>) -> Self {
+        Self { stack, final_flag, has_begun: false }
     }
 }
 
@@ -21,6 +23,10 @@ impl Task for Switch {
     fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
         if !self.has_begun {
             result?;
+            // The rollback may have been heard of while the files were being staged.
+            if context.would_bring_back(&self.stack) {
+                return Err(Failure::new(FailureKind::Withdrawn, "a rollback has undone it"));
+            }
             self.has_begun = true;
             context.actions.require(self.final_flag.clone().map(DiskAction::RaiseFlag));
             context.actions.require([DiskAction::Switch]);

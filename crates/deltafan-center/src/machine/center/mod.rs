@@ -234,7 +234,7 @@ impl Center {
         let has_served = self.inbox.step(&mut self.channels, &mut self.context);
         let has_swept_channels = self.sweeps.step(&mut self.channels, &mut self.context);
 
-        let Context { ledger, relays, outbox, serials, settings, now, .. } = &mut self.context;
+        let Context { ledger, relays, outbox, serials, settings, now, totals, .. } = &mut self.context;
         let log_of = |name: &ChannelName| -> &dyn ChannelLog {
             match self.channels.get(name) {
                 Some(channel) => channel.log().durable(),
@@ -248,6 +248,7 @@ impl Center {
             settings,
             now: *now,
             has_locked_channels,
+            probes: &mut totals.probes,
             log_of: &log_of,
             changed: Vec::new(),
         };

@@ -50,6 +50,7 @@ impl Center {
         context.now = now;
         let Some(link) = context.relays.disconnect(id, context.totals.publishes, now) else { return };
         self.sweeps.end_link(id, link.into_followed());
+        context.serials.mark_loss(&context.relays, &mut context.outbox, now);
         context.ledger.lose_link(id);
         context.ledger.save_soon(&context.settings, now);
     }
@@ -187,11 +188,14 @@ impl Center {
         else {
             return;
         };
+        let mark = context.serials.checked_mark(report.mark);
+        let is_catching_up = has_just_announced_all || !context.relays.has_announced_all(relay);
         let source = Source {
             shard: Shard { link, relay, number: report.shard },
-            mark: context.serials.checked_mark(report.mark),
+            mark,
             is_draining: report.draining,
-            is_catching_up: has_just_announced_all || !context.relays.has_announced_all(relay),
+            is_catching_up,
+            is_after_last_loss: !is_catching_up && context.serials.is_after_last_loss(mark),
         };
         let limit = context.relays.link(link).map(|link| link.limit().clone()).unwrap_or_default();
         for part in report.channels.into_iter().filter(|part| limit.covers(&part.channel)) {

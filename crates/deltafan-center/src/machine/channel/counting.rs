@@ -5,7 +5,6 @@ use deltafan_core::Version;
 use deltafan_link::{ChannelReport, Down};
 
 use super::Channel;
-use super::delivering::probe;
 use crate::machine::asking::{Reply, RequestId};
 use crate::machine::context::{Context, Held};
 use crate::machine::counting::gauges::Footprint;
@@ -50,7 +49,7 @@ impl Channel {
         }
         self.audits.forget(&heard.removed);
         if let Some(channel_ledger) = context.ledger.channel(channel) {
-            context.totals.probes += probe(channel, channel_ledger, &heard.to_probe, &mut context.outbox);
+            context.totals.probes += channel_ledger.probe(&heard.to_probe, &mut context.outbox);
         }
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;
@@ -90,7 +89,7 @@ impl Channel {
             let send_mark = || serials.send_mark(relays, outbox, now);
             waves.judge(rollout, channel_ledger.entries(), relays.are_returning(now.instant), send_mark, now);
             let to_probe = waves.next_to_probe(rollout, channel_ledger.entries(), settings.slice_edges);
-            totals.probes += probe(channel, channel_ledger, &to_probe, outbox);
+            totals.probes += channel_ledger.probe(&to_probe, outbox);
         });
     }
 

@@ -1,20 +1,19 @@
 //! Getting a channel's versions out: its feed to the relays, and the probes, retries and audits of its edges.
 
 use deltafan_api::{AuditRequest, RetryQuery};
-use deltafan_core::{ChannelName, Version};
-use deltafan_link::{Down, Follow};
+use deltafan_core::Version;
+use deltafan_link::Follow;
 
 use super::Channel;
 use crate::machine::asking::RequestId;
 use crate::machine::context::{Context, Held};
-use crate::machine::counting::ledger::{ChannelLedger, EntryId, Selection, Snapshot};
+use crate::machine::counting::ledger::{EntryId, Selection, Snapshot};
 use crate::machine::delivering::audit::{AuditTerms, AuditWork};
 use crate::machine::delivering::feed::{Feed, FeedContext};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::retry::Retry;
 use crate::machine::publishing::log::Safeguards;
 use crate::machine::running::job::ChannelWork;
-use crate::machine::running::outbox::Outbox;
 use crate::machine::running::work::JobKind;
 use crate::new_event::{NewEvent, Pace};
 
@@ -77,7 +76,7 @@ impl Channel {
             |relay| relays.link_of(relay).map_or(Version::ZERO, |link| self.feed.confirmed_by(link));
         ledger.edit(channel, settings, *now, |channel_ledger| {
             let silent = self.redelivery.advance(record, channel_ledger.entries_mut(), confirmed_by, settings, *now);
-            totals.probes += probe(channel, channel_ledger, &silent.to_probe, outbox);
+            totals.probes += channel_ledger.probe(&silent.to_probe, outbox);
             if let Some(example) = silent.given_up.first().and_then(|id| channel_ledger.entries().get(*id)) {
                 let edges = silent.given_up.len();
                 let example = example.edge();
@@ -99,7 +98,7 @@ impl Channel {
         let channel = &self.log.durable().channel;
         ledger.edit(channel, settings, *now, |channel_ledger| {
             let ids = crossed.withdraw_some(channel_ledger, settings, *now);
-            totals.probes += probe(channel, channel_ledger, &ids, outbox);
+            totals.probes += channel_ledger.probe(&ids, outbox);
         });
         self.crossed_answers.take_if(|crossed| crossed.deadline().is_none());
         self.redelivery.watch(settings, *now);
@@ -170,19 +169,4 @@ impl Channel {
     pub(in crate::machine) fn note_removed(&mut self, removed: &[EntryId]) {
         self.audits.forget(removed);
     }
-}
-
-/// Makes those of `ids` that are online answer again. Returns how many slots were asked.
-pub(super) fn probe(
-    channel: &ChannelName,
-    channel_ledger: &ChannelLedger,
-    ids: &[EntryId],
-    outbox: &mut Outbox,
-) -> u64 {
-    let mut probed = 0;
-    for (shard, slots) in channel_ledger.slots_of(ids) {
-        probed += slots.len();
-        outbox.send(shard.link, Down::Probe { channel: channel.clone(), shard: shard.number, slots });
-    }
-    probed
 }

@@ -14,6 +14,8 @@ pub(crate) struct Serials {
     last: u64,
     /// The newest mark sent, or [`NO_MARK`].
     mark: u64,
+    /// The mark that was sent when a link last ended, or [`NO_MARK`].
+    loss_mark: u64,
 }
 
 impl Serials {
@@ -31,6 +33,15 @@ impl Serials {
             self.repeat_mark(link, outbox);
         }
         self.mark
+    }
+
+    /// Sends a mark because a link has ended. Only what relays hear after it shows that an edge has left that link's relay.
+    pub(crate) fn mark_loss(&mut self, relays: &Relays, outbox: &mut Outbox, now: Now) {
+        self.loss_mark = self.send_mark(relays, outbox, now);
+    }
+
+    pub(crate) fn is_after_last_loss(&self, mark: u64) -> bool {
+        mark >= self.loss_mark
     }
 
     pub(crate) fn repeat_mark(&self, link: LinkId, outbox: &mut Outbox) {

@@ -361,14 +361,20 @@ fn a_pod_that_leaves_one_relay_is_expected_until_its_lost_relay_is_back_without_
 }
 
 #[test]
-fn a_pod_that_answers_on_one_relay_has_left_the_one_that_was_lost_before() {
-    let (mut bench, second) = with_a_pod_on_two_relays();
-    bench.disconnect(second);
-    bench.put("a", "2");
-    bench.ack(RELAY, 2, [0]);
-    bench.leave(RELAY, [0]);
-    bench.put("a", "3");
-    assert_eq!(bench.status_of(3).counts.expected, 0);
+fn a_pod_has_left_its_lost_relay_only_if_it_answers_on_another_after_the_loss() {
+    for (is_late_report, expected) in [(false, 0), (true, 1)] {
+        let (mut bench, second) = with_a_pod_on_two_relays();
+        let mark_before = bench.relays[RELAY].mark;
+        bench.disconnect(second);
+        assert_eq!(bench.relays[RELAY].probed(), [[0]]);
+        if is_late_report {
+            bench.relays[RELAY].mark = mark_before;
+        }
+        bench.ack(RELAY, 1, [0]);
+        bench.leave(RELAY, [0]);
+        bench.put("a", "2");
+        assert_eq!(bench.status_of(2).counts.expected, expected);
+    }
 }
 
 #[test]

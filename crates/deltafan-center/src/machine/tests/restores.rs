@@ -534,6 +534,21 @@ fn rollout_whose_end_was_lost_does_not_read_as_rolled_back_once_the_fleet_is_kep
 }
 
 #[test]
+fn edges_are_not_told_that_the_versions_which_a_recovery_kept_were_rolled_back() {
+    let mut bench = with_rollout("10%,100%");
+    lose(&mut bench, |bench| {
+        promote_to_the_end(bench);
+        bench.put("b", "3");
+    });
+    let recovered = recover(&mut bench, Keep::Fleet);
+    bench.put("a", "mistake");
+    bench.write(Write::roll_back(Default::default())).unwrap();
+    bench.pass(seconds(1));
+    let rolled_back = bench.relays[RELAY].transfers().pop().unwrap().rolled_back.clone();
+    assert!(rolled_back.contains(v(recovered + 1)) && !rolled_back.contains(v(2)), "{rolled_back:?}");
+}
+
+#[test]
 fn rollout_that_reached_everyone_is_not_taken_back() {
     let mut bench = with_rollout("10%,100%");
     lose(&mut bench, promote_to_the_end);

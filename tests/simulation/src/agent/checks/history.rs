@@ -14,6 +14,13 @@ pub(super) struct History<'a> {
     rollbacks: Vec<(LayerVersion, u32)>,
 }
 
+pub(super) struct Values {
+    /// Some version that is not rolled back has each of these.
+    pub(super) standing: BTreeSet<u32>,
+    /// Only rolled-back versions have these.
+    pub(super) rolled_back: BTreeSet<u32>,
+}
+
 impl<'a> History<'a> {
     pub(super) fn of(journal: &'a [Entry]) -> Self {
         let Some(Fact::Began(setup)) = journal.first().map(|entry| &entry.fact) else {
@@ -43,15 +50,15 @@ impl<'a> History<'a> {
         })
     }
 
-    /// The values that, of all the layer's versions up to `newest`, only rolled-back ones have.
-    pub(super) fn rolled_back_values(&self, newest: LayerVersion) -> BTreeSet<u32> {
+    /// The values of the layer's versions up to `newest`.
+    pub(super) fn values_up_to(&self, newest: LayerVersion) -> Values {
         let mut undone = BTreeSet::new();
         let mut standing = BTreeSet::new();
         for version in 1..=newest.version {
             let values = if self.is_rolled_back(version, newest) { &mut undone } else { &mut standing };
             values.extend(self.files(LayerVersion { version, ..newest }).values().copied());
         }
-        &undone - &standing
+        Values { rolled_back: &undone - &standing, standing }
     }
 
     /// The layer that has published this value.

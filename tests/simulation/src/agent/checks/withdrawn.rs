@@ -45,7 +45,7 @@ pub(super) fn none_goes_into_service(journal: &[Entry]) -> Result<(), String> {
                     let newest = LayerVersion { layer, version: newest };
                     let is_rollback = newest_files
                         == history.files(LayerVersion { layer, version: saved[layer] })
-                        || history.rolled_back_values(newest).contains(value);
+                        || history.values_up_to(newest).rolled_back.contains(value);
                     if newest_files.get(name) != Some(value) && (is_rollback || skips_in_a_row < MOST_SKIPS) {
                         return Err(format!(
                             "at {at_ms} ms, {name}={value} went in though {newest:?} was known"
@@ -86,11 +86,10 @@ pub(super) fn none_returns(journal: &[Entry]) -> Result<(), String> {
                 is_down = false;
                 rolled_back.clear();
             }
-            Fact::Offered { of, is_fallback } => {
-                if !is_fallback {
-                    rolled_back.extend(history.rolled_back_values(*of));
-                }
-                for value in history.files(*of).values() {
+            Fact::Heard(of) => {
+                let values = history.values_up_to(*of);
+                rolled_back.extend(values.rolled_back);
+                for value in &values.standing {
                     rolled_back.remove(value);
                     gone.remove(value);
                 }

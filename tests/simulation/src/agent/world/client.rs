@@ -161,9 +161,15 @@ impl World {
             self.subscriptions[layer].offered = version;
         }
         self.note(Fact::Offered { of: LayerVersion { layer, version }, is_fallback });
-        let is_hidden = self.bug == Some(Bug::HideRollbacks);
-        let rolled_back = if is_hidden { RolledBack::default() } else { self.known_rolled_back(layer) };
-        Some(Input::Update(LayerId(layer), Offer { received, occasion, is_snapshot: false, rolled_back }))
+        Some(Input::Update(LayerId(layer), Offer { received, occasion, is_snapshot: false }))
+    }
+
+    pub(super) fn tell_rollbacks(&self, mirror: &mut Mirror) {
+        if self.bug != Some(Bug::HideRollbacks) {
+            for layer in 0..self.subscriptions.len() {
+                mirror.take_rolled_back(LayerId(layer), self.known_rolled_back(layer));
+            }
+        }
     }
 
     fn known_rolled_back(&self, layer: usize) -> RolledBack {

@@ -141,6 +141,7 @@ impl World {
         let stored = self.take_directory();
         let mut mirror = Mirror::new(self.settings(), stored, self.now());
         while self.now_ms < END_MS {
+            self.tell_rollbacks(&mut mirror);
             let survived = match mirror.next_action(self.now()) {
                 Some(Action::Exit(reason)) => return self.note(Fact::Exited { reason }),
                 Some(action) => self.perform(action).map(|reply| mirror.take_reply(reply)),

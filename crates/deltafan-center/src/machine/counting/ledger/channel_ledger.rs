@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use deltafan_core::{ChannelName, EdgeId, Presence, Profile, Version};
-use deltafan_link::{Announcement, Slots};
+use deltafan_link::{Announcement, Down, Slots};
 use deltafan_server::quota::Full;
 use smallvec::SmallVec;
 
@@ -22,10 +22,11 @@ use super::indexes::awaited_names::MAX_AWAITED_NAMES;
 use super::indexes::duplicates::{Duplicates, EntryName};
 use super::reports::wave_places::place;
 use super::slots::{Shard, SlotTables};
-use super::standing::{Contact, OtherRelay, Standing};
+use super::standing::{Contact, OtherRelay, OtherRelays, Standing};
 use super::storing::pages::StoredEntry;
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::RelayId;
+use crate::machine::running::outbox::Outbox;
 use crate::machine::running::settings::at_limit;
 
 /// Why an edge gets no entry.
@@ -80,6 +81,26 @@ impl ChannelLedger {
             found.entry(shard).or_default().insert(number);
         }
         found
+    }
+
+    /// Makes those of `ids` that are online answer again. Returns how many slots were asked.
+    pub(crate) fn probe(&self, ids: &[EntryId], outbox: &mut Outbox) -> u64 {
+        let mut probed = 0;
+        for (shard, slots) in self.slots_of(ids) {
+            probed += slots.len();
+            outbox.send(
+                shard.link,
+                Down::Probe { channel: self.channel().clone(), shard: shard.number, slots },
+            );
+        }
+        probed
+    }
+
+    /// Those of `ids` that may be behind a lost relay although they are online. Their answers to a probe tell.
+    pub(super) fn online_with_a_lost_relay(&self, ids: &[EntryId]) -> Vec<EntryId> {
+        let is_wanted =
+            |id: &EntryId| self.entries.get(*id).is_some_and(|it| it.standing.is_online_with_a_lost_relay());
+        ids.iter().copied().filter(is_wanted).collect()
     }
 
     /// The links behind which an edge of this channel is online.
@@ -171,25 +192,25 @@ impl ChannelLedger {
         &mut self,
         id: EntryId,
         relay: RelayId,
-        contact: Contact,
+        contact_there: Contact,
         indexes: &mut Indexes,
         context: &ChannelContext,
     ) {
         let Some(entry) = self.entries.get(id) else { return };
-        let linked = || self.slots.slots_of(id).map(|(shard, _)| shard.relay);
-        let mut lost = SmallVec::<[RelayId; 3]>::new();
-        lost.extend((contact == Contact::Lost).then_some(relay));
+        let linked: SmallVec<[RelayId; 4]> = self.slots.slots_of(id).map(|(shard, _)| shard.relay).collect();
+        let mut lost = SmallVec::<[RelayId; 4]>::new();
+        lost.extend((contact_there == Contact::Lost).then_some(relay));
         lost.extend(entry.standing.lost_relays().filter(|other| *other != relay));
-        lost.retain(|lost| linked().all(|linked| linked != *lost));
+        lost.retain(|other| !linked.contains(other));
 
-        let (first, contact) = match (linked().last(), lost.first()) {
-            (Some(newest), _) => (newest, Contact::Online),
-            (None, Some(lost)) => (*lost, Contact::Lost),
+        let (first, contact) = match (linked.last(), lost.first()) {
+            (Some(newest), _) => (*newest, Contact::Online),
+            (None, Some(first)) => (*first, Contact::Lost),
             (None, None) => (relay, Contact::Offline),
         };
-        let other_lost = lost.iter().copied().find(|other| *other != first).map(OtherRelay::Lost);
-        let other = other_lost.or_else(|| linked().find(|other| *other != first).map(OtherRelay::Linked));
-        self.set_contact(id, first, other, contact, indexes, context);
+        let all = lost.into_iter().map(OtherRelay::Lost).chain(linked.into_iter().map(OtherRelay::Linked));
+        let others = all.filter(|other| other.id() != first).collect();
+        self.set_contact(id, first, others, contact, indexes, context);
     }
 
     /// Frees one slot of a link that has ended, and returns its entry. `None` if no slot was left.
@@ -212,8 +233,8 @@ impl ChannelLedger {
         context: &ChannelContext,
     ) {
         if self.entries.get(id).is_some_and(|entry| entry.standing.is_offline()) {
-            self.set_contact(id, relay, None, Contact::Online, indexes, context);
-            self.set_contact(id, relay, None, Contact::Offline, indexes, context);
+            self.set_contact(id, relay, OtherRelays::default(), Contact::Online, indexes, context);
+            self.set_contact(id, relay, OtherRelays::default(), Contact::Offline, indexes, context);
         }
     }
 
@@ -223,7 +244,7 @@ impl ChannelLedger {
         &mut self,
         id: EntryId,
         relay: RelayId,
-        other_relay: Option<OtherRelay>,
+        other_relays: OtherRelays,
         contact: Contact,
         indexes: &mut Indexes,
         context: &ChannelContext,
@@ -255,7 +276,7 @@ impl ChannelLedger {
         if contact != entry.standing.contact || relay != entry.standing.relay {
             indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         }
-        self.entries_mut().set_contact(id, relay, other_relay, contact, listed_until, context.now);
+        self.entries_mut().set_contact(id, relay, other_relays, contact, listed_until, context.now);
         if contact == Contact::Online {
             self.place(&[id], context);
         }

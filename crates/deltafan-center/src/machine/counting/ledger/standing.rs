@@ -21,7 +21,7 @@ pub(crate) enum Contact {
     Retired,
 }
 
-/// A second relay that may have the edge. Nothing tells which of two connections is alive.
+/// A further relay that may have the edge. Nothing tells which of an edge's connections is alive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum OtherRelay {
     /// It has a slot for the edge.
@@ -35,6 +35,34 @@ impl OtherRelay {
     pub(super) fn id(self) -> RelayId {
         let (Self::Linked(id) | Self::Lost(id)) = self;
         id
+    }
+}
+
+/// The further relays of one edge, sorted. An edge that keeps reconnecting during an outage may leave a slot on several.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct OtherRelays([Option<OtherRelay>; 3]);
+
+impl OtherRelays {
+    pub(super) fn iter(self) -> impl Iterator<Item = OtherRelay> {
+        self.0.into_iter().flatten()
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&OtherRelay) -> bool) {
+        *self = self.iter().filter(keep).collect();
+    }
+}
+
+/// Keeps the first relays that there is room for.
+impl FromIterator<OtherRelay> for OtherRelays {
+    fn from_iter<All: IntoIterator<Item = OtherRelay>>(all: All) -> Self {
+        let mut places = Self::default().0;
+        for other in all {
+            if let Some(place) = places.iter_mut().find(|place| place.is_none_or(|own| own == other)) {
+                *place = Some(other);
+            }
+        }
+        places.sort_unstable();
+        Self(places)
     }
 }
 
@@ -65,7 +93,7 @@ pub(crate) struct Standing {
     pub(crate) contact: Contact,
     /// The relay that has it, or last had it.
     pub(crate) relay: RelayId,
-    pub(crate) other_relay: Option<OtherRelay>,
+    pub(crate) other_relays: OtherRelays,
     pub(crate) presence: Presence,
     /// Whether its acks say only that it has received a version.
     pub(crate) only_receives: bool,
@@ -91,37 +119,42 @@ pub(crate) struct Standing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class {
     relay: RelayId,
-    other_relay: Option<OtherRelay>,
+    other_relays: OtherRelays,
     contact: Contact,
     presence: Presence,
 }
 
 impl Standing {
     pub(super) fn of_class(class: Class) -> Self {
-        let Class { relay, other_relay, contact, presence } = class;
-        Self { relay, other_relay, contact, presence, ..Self::default() }
+        let Class { relay, other_relays, contact, presence } = class;
+        Self { relay, other_relays, contact, presence, ..Self::default() }
     }
 
     pub(super) fn class(&self) -> Class {
-        let Self { relay, other_relay, contact, presence, .. } = *self;
-        Class { relay, other_relay, contact, presence }
+        let Self { relay, other_relays, contact, presence, .. } = *self;
+        Class { relay, other_relays, contact, presence }
     }
 
     /// The relays that the center has lost, and behind which the edge may be running still.
     pub(super) fn lost_relays(&self) -> impl Iterator<Item = RelayId> + use<> {
         let first = (self.contact == Contact::Lost).then_some(self.relay);
-        let other = self.other_relay.filter(|other| matches!(other, OtherRelay::Lost(_)));
-        first.into_iter().chain(other.map(OtherRelay::id))
+        let others = self.other_relays.iter().filter(|other| matches!(other, OtherRelay::Lost(_)));
+        first.into_iter().chain(others.map(OtherRelay::id))
+    }
+
+    /// Whether the edge is online on one relay, and may instead be behind another that is lost.
+    pub(super) fn is_online_with_a_lost_relay(&self) -> bool {
+        self.is_online() && self.lost_relays().next().is_some()
     }
 
     pub(super) fn names(&self, relay: RelayId) -> bool {
-        self.relay == relay || self.other_relay.is_some_and(|other| other.id() == relay)
+        self.relay == relay || self.other_relays.iter().any(|other| other.id() == relay)
     }
 
     /// Notes that the edge has just been heard on a connection that a linked relay holds. An edge has one
     /// connection at a time, so it has left any relay that was lost before.
     pub(super) fn note_live_connection(&mut self) {
-        self.other_relay.take_if(|other| matches!(other, OtherRelay::Lost(_)));
+        self.other_relays.retain(|other| matches!(other, OtherRelay::Linked(_)));
     }
 
     /// The newest version that this standing names. For later ones only its class matters.

@@ -26,7 +26,7 @@ struct OfferedCandidate {
     admission: Admission,
 }
 
-/// A channel's signed record. It is made and signed once for all relays, and only if some relay follows the channel.
+/// A channel's signed record. All its relays share it, and it is made and signed only if some relay follows the channel.
 #[derive(Debug)]
 pub(super) struct Offer {
     /// The feed's revision when the offer was made.
@@ -125,7 +125,8 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
-            rolled_back: history.rolled_back(),
+            // A recovery that keeps the fleet's content undoes a range in which the fleet's own versions lie too.
+            rolled_back: history.rolled_back(record.kept_fleet_at),
             // On a public channel, zero means that the sender is of release 0.2.0 and cannot tell. So say at least 1.
             settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
             safeguards: Safeguards::sign(channel, record, signer),

@@ -161,9 +161,10 @@ impl History {
         self.undone_with(version).is_some()
     }
 
-    /// What relays and edges are told of the rollbacks.
-    pub(crate) fn rolled_back(&self) -> RolledBack {
-        self.undone.iter().map(|undone| VersionRange { first: undone.first, last: undone.last }).collect()
+    /// What relays and edges are told of the rollbacks since the version `since`.
+    pub(crate) fn rolled_back(&self, since: Version) -> RolledBack {
+        let undone = self.undone.iter().filter(|undone| undone.last >= since);
+        undone.map(|undone| VersionRange { first: undone.first, last: undone.last }).collect()
     }
 
     pub(super) fn undone(&self) -> &[UndoneVersions] {

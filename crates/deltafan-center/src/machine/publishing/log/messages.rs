@@ -114,6 +114,7 @@ pub(crate) fn send(
     let expiries = set_expiries(proposal.base(), numbers.clone(), expires_at.0);
     changes.extend(expiries.into_iter().map(Change::into_general));
     let evicted = evict(latest, count, changes.iter().map(Change::memory_bytes).sum());
+    // The evicted messages may share a key of expiries with the new ones. It has just been put, and must not be deleted.
     let still_needed = expiry_key(first);
     changes.extend(removals(proposal.base(), &evicted).into_iter().filter(|it| it.key != still_needed));
     proposal.expiries = Some(ExpiryChange::Add { numbers, expires_at, evicted });

@@ -38,7 +38,7 @@ use self::paged::{PAGE_ROWS, Paged};
 use self::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
 use super::entry::{Details, Entry, EntryId, SharedDetails};
 use super::judging::target::Target;
-use super::standing::{Contact, OtherRelay, Standing};
+use super::standing::{Contact, OtherRelays, Standing};
 use super::storing::unsaved::Unsaved;
 use crate::machine::delivering::relays::RelayId;
 use crate::machine::running::time::{Now, WallMs};
@@ -126,7 +126,7 @@ impl Entries {
         self.groups(Version::MAX).filter(|(it, _)| it.is_online()).map(|(_, entries)| entries).sum()
     }
 
-    /// Whether `wanted` accepts some entry. It may look only at a standing's relay, contact and presence.
+    /// Whether `wanted` accepts some entry. It may look only at a standing's class.
     pub(crate) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
         self.cohorts.has_any(wanted)
     }
@@ -193,14 +193,14 @@ impl Entries {
         &mut self,
         id: EntryId,
         relay: RelayId,
-        other_relay: Option<OtherRelay>,
+        other_relays: OtherRelays,
         contact: Contact,
         listed_until: Version,
         now: Now,
     ) {
         let change = |standing: &mut Standing| {
             standing.relay = relay;
-            standing.other_relay = other_relay;
+            standing.other_relays = other_relays;
             standing.contact = contact;
             standing.listed_until = listed_until;
             if contact == Contact::Online {

@@ -293,7 +293,7 @@ mod tests {
                 5 => entries.change(&ids, |standing| standing.place = place),
                 6 => {
                     for id in &ids {
-                        entries.set_contact(*id, relay, None, contact, listed_until, now);
+                        entries.set_contact(*id, relay, Default::default(), contact, listed_until, now);
                     }
                 }
                 7 => give_up(&mut entries, &ids, |_| version, of_messages),

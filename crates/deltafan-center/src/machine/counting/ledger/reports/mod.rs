@@ -37,6 +37,8 @@ pub(crate) struct Source {
     pub(crate) is_draining: bool,
     /// Whether the relay is repeating what it heard before this link began, which may be long ago.
     pub(crate) is_catching_up: bool,
+    /// Whether the relay heard all this after the center last lost a link.
+    pub(crate) is_after_last_loss: bool,
 }
 
 /// Which of a report's answers are about the center's own history.
@@ -158,22 +160,24 @@ impl Reading<'_> {
                 }
             }
         }
-        let is_news = !self.source.is_catching_up;
+        let is_after_last_loss = self.source.is_after_last_loss;
         self.ledger.entries_mut().change(&subscribed, |standing| {
             standing.said_goodbye = false;
-            if is_news {
+            if is_after_last_loss {
                 standing.note_live_connection();
             }
         });
+        if !self.indexes.lost.is_empty() {
+            self.heard.to_probe.extend(self.ledger.online_with_a_lost_relay(&subscribed));
+        }
     }
 
     /// Notes the edges that have just spoken on this shard's connections, where that shows that they have left
     /// a lost relay.
     fn take_live_connections(&mut self, report: &ChannelReport) {
-        let has_two_places = |standing: &Standing| standing.is_online() && standing.lost_relays().count() > 0;
-        if self.source.is_catching_up
+        if !self.source.is_after_last_loss
             || self.indexes.lost.is_empty()
-            || !self.ledger.entries().has_any(has_two_places)
+            || !self.ledger.entries().has_any(Standing::is_online_with_a_lost_relay)
         {
             return;
         }

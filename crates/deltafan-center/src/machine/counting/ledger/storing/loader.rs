@@ -117,7 +117,7 @@ fn restore_entry(
     }
 
     confine(&mut entry.standing, head);
-    entry.standing.other_relay.take_if(|other| !start.sites.contains(other.id()));
+    entry.standing.other_relays.retain(|other| start.sites.contains(other.id()));
     if stored.is_online() {
         // A wave may have opened, with this edge on its list, since the page was written.
         let view = Entry {

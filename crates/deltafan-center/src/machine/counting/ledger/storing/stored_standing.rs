@@ -22,7 +22,7 @@ pub(crate) struct StoredStanding {
     contact: StoredContact,
     relay: RelayId,
     #[serde(default, skip_serializing_if = "is_default")]
-    other_relay: Option<RelayId>,
+    other_relays: Vec<RelayId>,
     #[serde(rename = "habit", default, skip_serializing_if = "is_default")]
     presence: Presence,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -50,7 +50,7 @@ impl From<Standing> for StoredStanding {
             gave_up: standing.gave_up,
             contact,
             relay: standing.relay,
-            other_relay: standing.other_relay.map(OtherRelay::id),
+            other_relays: standing.other_relays.iter().map(OtherRelay::id).collect(),
             presence: standing.presence,
             only_receives: standing.only_receives,
             said_goodbye: standing.said_goodbye,
@@ -79,7 +79,7 @@ impl From<StoredStanding> for Standing {
             contact,
             relay: stored.relay,
             // A center that reads its store has no link yet.
-            other_relay: stored.other_relay.map(OtherRelay::Lost),
+            other_relays: stored.other_relays.into_iter().map(OtherRelay::Lost).collect(),
             presence: stored.presence,
             only_receives: stored.only_receives,
             said_goodbye: stored.said_goodbye,

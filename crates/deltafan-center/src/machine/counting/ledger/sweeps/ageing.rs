@@ -10,7 +10,7 @@ use crate::machine::counting::ledger::channel_log::ChannelContext;
 use crate::machine::counting::ledger::entries::departed::{Cause, Remains, records_of};
 use crate::machine::counting::ledger::entry::{Entry, EntryId};
 use crate::machine::counting::ledger::indexes::Indexes;
-use crate::machine::counting::ledger::standing::Contact;
+use crate::machine::counting::ledger::standing::{Contact, OtherRelays};
 use crate::machine::delivering::relays::Relays;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::Now;
@@ -49,7 +49,7 @@ pub(crate) fn age(
     }
     let next = if standing.is_ephemeral() { Contact::Offline } else { Contact::Retired };
     if standing.contact != next {
-        ledger.set_contact(id, standing.relay, None, next, indexes, context);
+        ledger.set_contact(id, standing.relay, OtherRelays::default(), next, indexes, context);
     }
     if is_needed(ledger.entries().get(id)?, context) {
         return None;

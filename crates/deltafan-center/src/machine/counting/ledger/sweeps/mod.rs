@@ -36,6 +36,8 @@ pub(crate) struct SweepContext<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) now: Now,
     pub(crate) has_locked_channels: bool,
+    /// The center's count of the probes that it has sent.
+    pub(crate) probes: &'a mut u64,
     pub(crate) log_of: &'a dyn Fn(&ChannelName) -> &'a dyn ChannelLog,
     /// The sweep adds the channels whose counts may have changed, each with the entries that it has removed
     /// there.
@@ -162,6 +164,7 @@ fn release(
             channels.pop_first();
         }
         budget.spend(released.len());
+        *context.probes += ledger.probe(&ledger.online_with_a_lost_relay(&released), context.outbox);
         ledger.remove_leavers(&released, indexes, &channel_context)
     });
     context.changed.push((channel, removed));

@@ -188,7 +188,11 @@ impl Visit {
             Purpose::ForgetRelay { relay, .. } => {
                 let mut removed = Vec::new();
                 for &id in ids {
-                    if ledger.entries().get(id).is_some_and(|entry| entry.standing.other_relay.is_some()) {
+                    if ledger
+                        .entries()
+                        .get(id)
+                        .is_some_and(|entry| entry.standing.other_relays.iter().count() > 0)
+                    {
                         ledger.note_contact(id, relay, Contact::Offline, indexes, context);
                     } else {
                         self.forgotten += u64::from(ledger.remove(id, Cause::Left, indexes, context));
