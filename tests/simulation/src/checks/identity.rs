@@ -1,6 +1,7 @@
 //! Who has an edge id: one `forget` frees it, and until then no other machine gets it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::{Run, require};
 use crate::facts::{Edge, Fact, Forgetting, News, Place, Relay};
@@ -14,6 +15,8 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
     let mut said_to_be_online = BTreeMap::<(Edge, Relay), Place>::new();
     // When the center heard that such a connection had ended. A crash may lose that.
     let mut ended_at = BTreeMap::<Edge, Place>::new();
+    // Each edge's last such connection: when the center heard of it, and when it heard of its end.
+    let mut last_connection = BTreeMap::<Edge, Range<Place>>::new();
     let mut durable = 0;
     for (place, fact) in run.facts().enumerate() {
         let is_gone = |edge: &Edge, asked_at: &Place| {
@@ -38,7 +41,8 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
             Fact::Heard { edge, relay, news: News::Left }
                 if said_to_be_online.contains_key(&(*edge, *relay)) =>
             {
-                said_to_be_online.remove(&(*edge, *relay));
+                let heard_at = said_to_be_online.remove(&(*edge, *relay)).unwrap_or(place);
+                last_connection.insert(*edge, heard_at..place);
                 if let Some(at) = forgotten_at.get_mut(edge) {
                     *at = place;
                     ended_at.insert(*edge, place);
@@ -55,6 +59,10 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
             {
                 said_to_be_online.retain(|(own, _), heard_at| own != edge || *heard_at > *asked_at);
                 forgotten_at.insert(*edge, place);
+                // The reply waits for the store, so a whole connection may be reported between the forget and its reply.
+                if let Some(connection) = last_connection.get(edge).filter(|it| it.start > *asked_at) {
+                    ended_at.insert(*edge, connection.end);
+                }
             }
             // The backup lacks what was forgotten after it, so the center expects those edges again.
             Fact::Restored => forgotten_at.retain(|_, at| *at < run.backed_up_at),

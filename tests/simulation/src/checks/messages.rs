@@ -134,6 +134,8 @@ pub(super) fn none_runs_too_often(run: &Run) -> Result<(), String> {
                 wiped_at.insert(edge, place);
             }
             Fact::Ran { edge, number, .. } => {
+                // An id that has left and come back is a new edge. A later restore does not make it the old one again.
+                reported_at.retain(|(own, _), at| *own != edge || lists.has_known(edge, *at));
                 let count = runs.entry((edge, number)).or_default();
                 *count += 1;
                 let habits = run.edges[&edge].habits;
@@ -142,9 +144,8 @@ pub(super) fn none_runs_too_often(run: &Run) -> Result<(), String> {
                 let most_repeats =
                     if habits.is_stock { crashes } else { crashes.min(usize::from(!habits.at_most_once)) };
                 require!(*count <= 1 + most_repeats, "edge {edge} ran message {number} {count} times");
-                let is_remembered = reported_at
-                    .get(&(edge, number))
-                    .is_some_and(|at| Some(at) < wiped_at.get(&edge) && lists.has_known(edge, *at));
+                let is_remembered =
+                    reported_at.get(&(edge, number)).is_some_and(|at| Some(at) < wiped_at.get(&edge));
                 require!(!is_remembered, "edge {edge} ran message {number} again after a wipe");
             }
             _ => {}

@@ -51,6 +51,9 @@ pub(super) struct CenterNode {
     pub(super) reports: BTreeMap<LinkId, Reports>,
     /// The newest that this process has sent. It sends one with each forget.
     pub(super) newest_mark: Option<u64>,
+    /// When the newest mark was sent, and the newest one from before that moment.
+    pub(super) newest_mark_at: Duration,
+    pub(super) earlier_mark: u64,
     /// The newest mark when a link last ended. `None` if none has ended since the center started.
     pub(super) mark_before_last_loss: Option<u64>,
     pub(super) stored_rollout: Option<Rollout>,
@@ -94,6 +97,8 @@ impl CenterNode {
             clock_ahead_ms: 0,
             reports: BTreeMap::new(),
             newest_mark: None,
+            newest_mark_at: Duration::ZERO,
+            earlier_mark: 0,
             mark_before_last_loss: None,
             stored_rollout: None,
             fetched: BTreeMap::new(),
@@ -226,7 +231,9 @@ impl World {
         if let Down::Settled { shard, sequence } = message {
             self.note_report_settled(id, shard, sequence);
         } else if let Down::Mark(mark) = message {
+            self.center.earlier_mark = self.mark_before_now();
             self.center.newest_mark = Some(mark);
+            self.center.newest_mark_at = self.now - self.began;
         } else if let Down::Diverged(channel) = &message {
             self.note(Fact::Diverged { channel: channel_of(channel) });
         }

@@ -37,9 +37,17 @@ impl World {
 
     pub(super) fn note_link_ended(&mut self, link: LinkId) {
         if let Some(reports) = self.center.reports.remove(&link) {
-            self.center.mark_before_last_loss = Some(self.center.newest_mark.unwrap_or(0));
+            self.center.mark_before_last_loss = Some(self.mark_before_now());
             self.note(Fact::RelayLost { relay: reports.relay });
         }
+    }
+
+    /// The world learns that a child's link has ended only after the center has sent the marks for that loss.
+    pub(super) fn mark_before_now(&self) -> u64 {
+        let is_from_now = self.center.newest_mark_at == self.now - self.began;
+        self.center
+            .newest_mark
+            .map_or(0, |newest| if is_from_now { self.center.earlier_mark } else { newest })
     }
 
     pub(super) fn note_report(&mut self, link: LinkId, report: &Report) {

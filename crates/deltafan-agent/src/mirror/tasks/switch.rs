@@ -23,9 +23,14 @@ impl Task for Switch {
     fn advance(&mut self, context: &mut Context, result: Result<(), Failure>) -> Result<Next, Failure> {
         if !self.has_begun {
             result?;
-            // The rollback may have been heard of while the files were being staged.
-            if context.would_bring_back(&self.stack) {
-                return Err(Failure::new(FailureKind::Withdrawn, "a rollback has undone it"));
+            // A rollback that was heard of during the staging may undo the new files, or call for a final switch.
+            let must_now_be_final =
+                self.final_flag.is_none() && context.final_flag_for(&self.stack).is_some();
+            if must_now_be_final || context.would_bring_back(&self.stack) {
+                return Err(Failure::new(
+                    FailureKind::Withdrawn,
+                    "a rollback came while the files were staged",
+                ));
             }
             self.has_begun = true;
             context.actions.require(self.final_flag.clone().map(DiskAction::RaiseFlag));

@@ -5,7 +5,7 @@ use deltafan_api::{
     StatusQuery,
 };
 use deltafan_core::{Presence, Profile};
-use deltafan_link::{Announcement, ChannelReport, Down, Report, Up};
+use deltafan_link::{Acked, Announcement, ChannelReport, Down, Report, Up};
 
 use super::bench::*;
 use super::presence::{fleet_of, forget, start_wait};
@@ -311,6 +311,25 @@ fn reports_that_were_on_their_way_do_not_undo_a_forget() {
         bench.leave(RELAY, [1]);
         assert!(is_counted(&mut bench, "till0"), "it has really come back");
     }
+}
+
+#[test]
+fn an_edge_that_returns_just_after_its_forget_is_heard_through_any_relay() {
+    let mut bench = Bench::with_fleet(1);
+    let second = bench.add_relay("us");
+    bench.leave(RELAY, [0]);
+    let mark_before = bench.relays[RELAY].mark;
+    let edges = vec!["e0".parse().unwrap()];
+    bench.ask(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() })).unwrap();
+    bench.relays[RELAY].mark = mark_before;
+    bench.rejoin(RELAY, [0]);
+
+    bench.put("a", "2");
+    bench.report(second, |report| {
+        report.announced.push(Announcement { online: false, ..announcement(0, "e0", "") });
+        report.acked.push(Acked { version: v(2), result: None, slots: [0].into_iter().collect() });
+    });
+    assert_eq!(bench.status_of(2).counts.acked, 1);
 }
 
 #[test]

@@ -5,7 +5,10 @@ use deltafan_api::{
     WaveState,
 };
 
+use deltafan_link::{Acked, Announcement};
+
 use super::bench::*;
+use super::lists::announcement;
 use crate::machine::*;
 
 pub(super) fn plan(waves: &str) -> Plan {
@@ -88,6 +91,24 @@ fn labels_and_regions_count_toward_a_share_and_a_wave_that_adds_nobody_is_skippe
     bench.join(RELAY, "late", 1, "env=away");
     assert_eq!(admitted(&bench).len(), 2);
     assert_eq!(bench.relays[us].admitted(&channel()), vec![0]);
+}
+
+#[test]
+fn a_canary_whose_ack_comes_before_its_labels_does_not_count_for_a_later_wave() {
+    let mut bench = Bench::with_fleet(2);
+    bench.join(RELAY, "canary", 1, "env=canary");
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    pass_wave(&mut bench);
+    let acked = |bench: &mut Bench| rollout(bench).waves[1].acked;
+
+    bench.report(RELAY, |report| {
+        let answered = Announcement { online: false, has_subscribed: false, ..announcement(9, "late", "") };
+        report.announced.push(answered);
+        report.acked.push(Acked { version: v(2), result: None, slots: [9].into_iter().collect() });
+    });
+    assert_eq!(acked(&mut bench), 1);
+    bench.report(RELAY, |report| report.announced.push(announcement(9, "late", "env=canary")));
+    assert_eq!(acked(&mut bench), 0);
 }
 
 #[test]

@@ -401,6 +401,10 @@ impl ChannelLedger {
         let changes_standing =
             presence != entry.standing.presence || only_receives != entry.standing.only_receives;
         let changes_profile = if has_subscribed { profile != old.profile } else { changes_standing };
+        // An ack over HTTP may come before the subscription, which brings the labels. The wave that was chosen without
+        // them may be the wrong one, and must not count that ack.
+        let gets_first_labels = has_subscribed && old.profile.labels.is_empty() && !profile.labels.is_empty();
+        let is_misplaced = gets_first_labels && entry.standing.answers.applied() == context.head.version;
         // An entry counts against the token that was last used for it, unless that token is at its limit.
         let changes_token =
             old.token != token && indexes.directory.has_room_in(token.as_ref(), context.settings.max_edges);
@@ -415,6 +419,9 @@ impl ChannelLedger {
             indexes.directory.change_token(old.token.as_ref(), token.as_ref());
             let shared = indexes.directory.share(SharedDetails { profile, token });
             self.entries_mut().set_shared_details(id, shared);
+        }
+        if is_misplaced && context.head.waves.is_some() {
+            self.entries_mut().change(&[id], |standing| standing.place = None);
         }
         if changes_standing {
             self.entries_mut().change(&[id], |standing| {

@@ -133,7 +133,13 @@ impl Reading<'_> {
             // Anyone can send an answer over HTTP under any id. If that answer is dropped, it must not add an
             // edge.
             let is_news = has_subscribed || answering.contains(slot) || known.is_some();
-            let is_late = !online && self.indexes.forgotten.has(&announcement.edge, &report.channel, now);
+            // An edge that was forgotten and is online again may send its answers through any relay.
+            let is_online = || {
+                known.and_then(|id| self.ledger.entries().get(id)).is_some_and(|it| it.standing.is_online())
+            };
+            let is_late = !online
+                && self.indexes.forgotten.has(&announcement.edge, &report.channel, now)
+                && !is_online();
             if slot >= MAX_SLOTS_PER_SHARD || is_late || !(online || is_news) {
                 continue;
             }
