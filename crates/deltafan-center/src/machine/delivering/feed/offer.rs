@@ -41,7 +41,7 @@ pub(super) struct Offer {
     erased_below: Version,
     rolled_back: RolledBack,
     settings_at: u64,
-    safeguards: Option<Bytes>,
+    safeguards: Option<Box<[u8]>>,
     /// Whether the stable content equals that of two versions earlier, as it does after a rollback.
     is_a_return: bool,
 }
@@ -129,7 +129,7 @@ impl Offer {
             rolled_back: history.rolled_back(record.kept_fleet_at),
             // On a public channel, zero means that the sender is of release 0.2.0 and cannot tell. So say at least 1.
             settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
-            safeguards: Safeguards::sign(channel, record, signer),
+            safeguards: Safeguards::sign(channel, record, signer).as_deref().map(Box::from),
             is_a_return,
         }
     }
@@ -208,7 +208,7 @@ impl Offer {
             erased_below: self.erased_below,
             rolled_back: self.rolled_back.clone(),
             settings_at: self.settings_at,
-            safeguards: self.safeguards.clone(),
+            safeguards: self.safeguards.clone().map(Bytes::from),
         };
         let Some(stable) = &self.stable else { return transfer };
         if let Some(candidate) = &self.candidate {

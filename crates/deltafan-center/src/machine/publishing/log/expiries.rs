@@ -82,6 +82,8 @@ pub(super) struct Expiries {
     by_number: BTreeMap<u64, WallMs>,
 }
 
+pub(super) static NO_EXPIRIES: Expiries = Expiries { by_time: BTreeSet::new(), by_number: BTreeMap::new() };
+
 impl FromIterator<Expiry> for Expiries {
     fn from_iter<All: IntoIterator<Item = Expiry>>(all: All) -> Self {
         let mut expiries = Self::default();

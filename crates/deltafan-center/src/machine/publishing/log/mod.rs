@@ -35,7 +35,7 @@ use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::Version;
 
 pub(crate) use self::committed::{Committed, Origin, no_such_channel};
-use self::expiries::Expiries;
+use self::expiries::{Expiries, NO_EXPIRIES};
 pub(crate) use self::history::{VersionRow, version_of};
 pub(crate) use self::latest::Latest;
 pub(crate) use self::loader::{LogLoader, StoredLog};
@@ -91,7 +91,8 @@ pub(crate) struct Log {
     /// Whether the store has the channel's record.
     is_stored: bool,
     receipts: Receipts,
-    expiries: Expiries,
+    /// `None` until the channel has a message.
+    expiries: Option<Box<Expiries>>,
     /// The highest version seen from another history, until a recovery.
     foreign: Option<Version>,
     /// The safeguards that relays have given back. They are kept while the record may still have to take them.
@@ -120,7 +121,7 @@ impl Log {
             committed,
             is_stored,
             receipts,
-            expiries,
+            expiries: (expiries.len() > 0).then(|| Box::new(expiries)),
             returned: None,
             lost: None,
             pipeline: None,
@@ -150,7 +151,7 @@ impl Log {
             channel: &self.committed.channel,
             state: &self.committed.head,
             committed: &self.committed,
-            expiries: &self.expiries,
+            expiries: self.expiries(),
             foreign: self.foreign,
             returned: self.returned.as_deref(),
             lost: self.lost.as_deref(),
@@ -388,7 +389,7 @@ impl Log {
         for MessageChange { numbered, expiries } in group.messages {
             self.committed.number(numbered, expiries.as_ref());
             if let Some(change) = expiries {
-                self.expiries.adopt(change);
+                self.expiries.get_or_insert_default().adopt(change);
             }
         }
         self.committed.history.adopt(group.versions, group.final_counts, &trim);
@@ -432,7 +433,11 @@ impl Log {
 
     /// When the next message expires. `None` on a diverged channel, which may make no version to delete it.
     fn next_expiry(&self) -> Option<WallMs> {
-        self.expiries.soonest_first().next().filter(|_| !self.is_diverged()).map(|expiry| expiry.at)
+        self.expiries().soonest_first().next().filter(|_| !self.is_diverged()).map(|expiry| expiry.at)
+    }
+
+    fn expiries(&self) -> &Expiries {
+        self.expiries.as_deref().unwrap_or(&NO_EXPIRIES)
     }
 
     fn is_resting(&self, now: Now) -> bool {

@@ -221,14 +221,15 @@ impl Proposal {
         }
         let scope = self.channel.as_str();
         let mut batch = Batch::new();
+        let old_values: Vec<_> = changes.iter().map(|change| self.base().get(change.key.as_str())).collect();
         let undo_bytes = if self.keeps_undo {
-            write_undo(scope, self.version, self.base(), &changes, &mut batch)
+            write_undo(scope, self.version, &old_values, &changes, &mut batch)
         } else {
             0
         };
         let retired = retired_by(&changes, self.base(), &self.fresh_bytes).map(Arc::new);
-        for change in &changes {
-            write_value(scope, self.base().get(change.key.as_str()), change, &mut batch);
+        for (change, old_value) in changes.iter().zip(old_values) {
+            write_value(scope, old_value, change, &mut batch);
         }
         if let Some(expiries) = &self.expiries {
             expiries.write(scope, &mut batch);

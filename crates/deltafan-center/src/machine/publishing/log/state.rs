@@ -52,10 +52,10 @@ pub(crate) struct Record {
     /// The highest version seen from another history.
     pub(crate) diverged: Option<Version>,
     /// The numbers that each recovery has passed over.
-    pub(crate) jumps: Vec<Gap>,
+    pub(crate) jumps: Gaps,
     /// The numbers that each restore has passed over. If the fleet holds one of them, the channel has diverged.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) skips: Vec<Gap>,
+    pub(crate) skips: Gaps,
     /// New versions and messages get numbers above this. A restore or a recovery raises it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) floor: Version,
@@ -79,6 +79,17 @@ pub(crate) struct Record {
     /// How far writers have read their own sources.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) bookmarks: Option<Arc<BTreeMap<String, u64>>>,
+}
+
+/// Oldest first. Nearly every channel has none, so the list takes no room for growing.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Gaps(Box<[Gap]>);
+
+impl Gaps {
+    pub(super) fn push(&mut self, gap: Gap) {
+        self.0 = self.0.iter().copied().chain([gap]).collect();
+    }
 }
 
 /// Two versions in a row whose numbers are not. It is stored as a pair.
@@ -192,7 +203,7 @@ impl Record {
     }
 
     fn gaps(&self) -> impl Iterator<Item = &Gap> {
-        self.jumps.iter().chain(&self.skips)
+        self.jumps.0.iter().chain(&self.skips.0)
     }
 
     /// No version or message of the channel is known to have a higher number.
@@ -203,12 +214,12 @@ impl Record {
 
     /// The version that a restore brought back. `None` unless the channel has published since, and not been recovered.
     pub(crate) fn restored_base(&self) -> Option<Version> {
-        self.skips.iter().find(|gap| gap.after > self.recovered_at()).map(|gap| gap.before)
+        self.skips.0.iter().find(|gap| gap.after > self.recovered_at()).map(|gap| gap.before)
     }
 
     /// The version of the newest recovery, or zero.
     pub(crate) fn recovered_at(&self) -> Version {
-        self.jumps.last().map_or(Version::ZERO, |gap| gap.after)
+        self.jumps.0.last().map_or(Version::ZERO, |gap| gap.after)
     }
 
     /// The rollout of the newest version, while it is running or paused.

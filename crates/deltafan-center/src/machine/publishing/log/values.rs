@@ -21,17 +21,18 @@ const CHUNK_LIST_FRACTION: u64 = 4096;
 /// What history is charged for each blob that it keeps, for the blob's hash in memory and its row in the store.
 const RETIRED_BLOB_BYTES: u64 = 1024;
 
-/// Writes what undoes `changes` to `old`, and returns its size.
+/// Writes what undoes `changes`, and returns its size. `old_values` has the value that each of them replaces.
 pub(super) fn write_undo(
     scope: &str,
     version: Version,
-    old: &Manifest,
+    old_values: &[Option<&Value>],
     changes: &[Change<Value>],
     batch: &mut Batch,
 ) -> u64 {
     let mut undoing = changes
         .iter()
-        .map(|change| Change { key: change.key.clone(), value: old.get(change.key.as_str()).cloned() })
+        .zip(old_values)
+        .map(|(change, old_value)| Change { key: change.key.clone(), value: old_value.cloned() })
         .peekable();
     let mut part_number = 0_u32;
     let mut written_bytes = 0;
