@@ -95,7 +95,7 @@ async fn fail_under_load(fail: fn(&mut Server), through_standby_only: bool) {
     let snapshot = pair.fleet.relay_api(0).get("/v1/channels/purge/updates?since=0").await.json();
     let mut held = snapshot["changes"].as_array().unwrap().clone();
     let is_expiry = |change: &mut serde_json::Value| change["key"].as_str().unwrap().starts_with("expires/");
-    assert_eq!(held.extract_if(.., is_expiry).count(), 120);
+    assert_eq!(held.extract_if(.., is_expiry).count(), 13, "one for each ten of the numbers from 0 to 120");
     held.sort_by_key(|change| change["key"].to_string());
     assert_eq!(held, expected);
     pair.standby_api().get_until("/v1/channels/purge/status", json!({"acked": 1})).await;
