@@ -175,7 +175,7 @@ describe("the edge", { concurrency: 3 }, () => {
     await send("brief", "1s");
     await send("brief", "1s");
     await send("lasting", "1h");
-    await fleet.becomes("channels/m", { keys: 5 }); // Two messages, their expiries, and the newest number.
+    await fleet.becomes("channels/m", { keys: 4 }); // Two messages, one key of expiries, and the newest number.
     // An observer shows when the relay has heard of the expiry.
     const observer = fleet.edge({ id: undefined }).follow("m", () => {});
     const { version } = await fleet.get("channels/m");
